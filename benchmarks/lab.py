@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 
 import psutil
 
-from easgd.files import write_json
+from easgd.util.files import write_json
 
 T = TypeVar("T")
 REPOSITORY = Path(__file__).resolve().parents[1]

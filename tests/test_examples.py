@@ -1,5 +1,6 @@
 """Each example on two processes, for one epoch and then resumed for a second."""
 
+import logging
 import os
 import runpy
 import sys
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import easgd
+from easgd.optim.local import LocalStep
 from support import runs
 from support.processes import TESTS, Child, free_port, run_ranks, torchrun
 
@@ -18,14 +20,14 @@ EXAMPLES = TESTS.parent / "examples"
 
 def run_script(script, *arguments):
     """Returns the gradient of each step."""
-    gradients, step = [], easgd.local.LocalStep._step
+    gradients, step = [], LocalStep._step
 
     def spy(local, closure):
         loss = step(local, closure)
         gradients.append(next(local.parameters()).grad.clone())
         return loss
 
-    easgd.local.LocalStep._step, sys.argv = spy, [script, *map(str, arguments)]
+    LocalStep._step, sys.argv = spy, [script, *map(str, arguments)]
     runpy.run_path(script, run_name="__main__")
     return torch.stack(gradients)
 
@@ -65,7 +67,7 @@ def test_a_task_outside_the_package_trains(tmp_path):
 
 def train_wrapped_late(rank, wrap):
     warnings = []
-    easgd.exchange.allreduce.logger.addFilter(lambda record: warnings.append(record.getMessage()))
+    logging.getLogger("easgd").addFilter(lambda record: warnings.append(record.getMessage()))
     model = torch.nn.Linear(2, 1)
     optimizer = easgd.EASGD(model.parameters(), 0.1, 2)
     model = torch.nn.parallel.DistributedDataParallel(model) if wrap else model

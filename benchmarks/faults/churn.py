@@ -9,8 +9,8 @@ import psutil
 
 from benchmarks.faults.padded import STEP_SECONDS, read_log, worker_arguments
 from benchmarks.lab import Lab, wait_until, with_peers
+from easgd.protocol.security import Address
 from easgd.status import ask
-from easgd.wire.security import Address
 
 WORKERS, VICTIM = 4, 3
 PERIOD_SECONDS, KILLS = 15, 4

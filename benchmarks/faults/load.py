@@ -12,8 +12,8 @@ import torch
 import zmq
 
 from benchmarks.lab import Lab
-from easgd.wire import messages as m
-from easgd.wire.memory import bytes_of
+from easgd.protocol import messages as m
+from easgd.util.memory import bytes_of
 
 CHUNKS = 48  # 25M float32 values
 MODEL_BYTES = 4 * CHUNKS * m.CHUNK_VALUES

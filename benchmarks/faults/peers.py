@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks.faults.padded import TAU, Padded
-from easgd.files import save_tensors
-from easgd.training.process import Launch, join_job
+from easgd.training.launch import Launch, join_job
+from easgd.util.files import save_tensors
 
 ROWS, BATCH_SIZE = 100_000, 8
 DDP_CHECKPOINT_STEPS = 10

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.lab import REPOSITORY, RESULTS, keep_figures
 from benchmarks.paper import capacity, sweep, theory
-from easgd.errors import UsageError
+from easgd.util.errors import UsageError
 
 
 def main() -> None:

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from easgd.exchange.links import LocalLink
-from easgd.exchange.session import Session
-from easgd.server.machine import Center
+from easgd.core.codec import Codec, Wire
+from easgd.exchange.client.session import Session
+from easgd.protocol import messages as m
+from easgd.protocol.links import LocalLink
+from easgd.protocol.reference import ROUNDS_BETWEEN_STEPS
+from easgd.server.center import Center
 from easgd.server.members import Limits
 from easgd.server.records import FolderRecords
-from easgd.wire import messages as m
-from easgd.wire.codec import Codec, Wire
-from easgd.wire.reference import ROUNDS_BETWEEN_STEPS
 
 VALUES = 25_000_000
 STEP_SECONDS = 0.25

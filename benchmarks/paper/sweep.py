@@ -16,7 +16,7 @@ from torch import Tensor
 from benchmarks.simulator.cluster import Cluster, Moment
 from benchmarks.simulator.replica import Replica, configure, task_of
 from benchmarks.simulator.server import Line, simulate_server
-from easgd.files import write_json
+from easgd.util.files import write_json
 
 TAUS = (1, 4, 16, 64)
 STEP_SECONDS = (1.0, 1.02, 1.05, 1.1)  # unequal, so that the order of arrival drifts
@@ -43,8 +43,8 @@ SIZES = {
 class Downpour(Replica):
     """The paper's Algorithm 3: every tau steps, add what this worker has moved to the center, and take the center."""
 
-    def couple(self, **route: Any) -> None:
-        self._line: Line = route["server"]
+    def couple(self, **connector: Any) -> None:
+        self._line: Line = connector["server"]
         self._start = self.weights()
         self._line.attach(self.layout, self._start.clone())
         # Sums suit weights, but would take BatchNorm's variances below zero. So its statistics are averaged.

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from benchmarks.simulator.cluster import Cluster
 from benchmarks.simulator.lockstep import simulate_allreduce
 from benchmarks.simulator.server import simulate_server
-from easgd.local import LookaheadSGD
+from easgd.core.layout import Layout
+from easgd.optim.local import LookaheadSGD
 from easgd.training.worker import TrainerOptimizer
-from easgd.wire.layout import Layout
 
 WORKERS, RATE, ALPHA, STEPS, RUNS = 4, 0.1, 0.225, 60, 200_000
 ROBIN_WORKERS, ROBIN_ROUNDS = (1, 3, 8), 100
@@ -28,8 +28,8 @@ class Bowl:
         self._generator = torch.Generator().manual_seed(seed)
         self.layout = Layout({"x": self._x}, None)
 
-    def couple(self, **route: Any) -> None:
-        self.optimizer = TrainerOptimizer(LookaheadSGD([self._x], lr=1.0), tau=1, **self._coupling, **route)
+    def couple(self, **connector: Any) -> None:
+        self.optimizer = TrainerOptimizer(LookaheadSGD([self._x], lr=1.0), tau=1, **self._coupling, **connector)
         self.optimizer.join()
 
     def train(self) -> None:

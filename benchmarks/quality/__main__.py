@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.lab import REPOSITORY, RESULTS, isolate
 from benchmarks.quality import plan, report, search, timed
-from easgd.errors import UsageError
-from easgd.files import write_json
+from easgd.util.errors import UsageError
+from easgd.util.files import write_json
 
 TUNED = RESULTS / "tuned.json"
 

@@ -18,10 +18,10 @@ from torch.distributed.optim import PostLocalSGDOptimizer
 
 from benchmarks.quality.plan import Settings, diloco_delay
 from benchmarks.simulator.replica import Replica
+from easgd.protocol.security import Address, Keys
 from easgd.server.members import Limits
 from easgd.server.service import Service
 from easgd.server.zmq_front import ZmqFront
-from easgd.wire.security import Address, Keys
 
 STORE_PORT, CENTER_PORT, LIGHTHOUSE_PORT = 29500, 29600, 29510
 TIMEOUT = timedelta(seconds=120)

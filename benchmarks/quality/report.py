@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.quality.plan import PEERS, SCENARIOS, SEEDS, Job, Scenario, key, methods
-from easgd.files import write_text
+from easgd.util.files import write_text
 
 METHODS = {
     "single": ("One worker", "black"),

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from easgd.wire.codec import Codec, Wire
-from easgd.wire.layout import Layout
+from easgd.core.codec import Codec, Wire
+from easgd.core.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Learner(Protocol):
     layout: Layout
     optimizer: Any
 
-    def couple(self, **route: Any) -> None:
-        """Make `optimizer` an elastic one with that route, and open it."""
+    def couple(self, **connector: Any) -> None:
+        """Make `optimizer` an elastic one with that connector, and open it."""
 
     def train(self) -> None:
         """One step."""

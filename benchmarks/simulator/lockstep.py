@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from benchmarks.simulator.cluster import Cluster, Learner, Moment
-from easgd import rule
-from easgd.exchange.base import Tally, Terms, Turn
-from easgd.state import ElasticState
-from easgd.steppers import DelayedStepper
-from easgd.wire.layout import Layout
+from easgd.core import rule
+from easgd.core.layout import Layout
+from easgd.core.state import ElasticState
+from easgd.exchange.base import Counters, ExchangeOptions, Round
+from easgd.optim.steppers import DelayedStepper
 
 
 class _Ring:
-    """The route of every rank. It leaves out an encoded sum's second rounding, whose remainder is carried forward."""
+    """Every rank's connector. It leaves out an encoded sum's second rounding, whose remainder is carried forward."""
 
     def __init__(self, workers: int) -> None:
         self.workers, self.rounds = workers, 0
@@ -24,10 +24,10 @@ class _Ring:
         """They were built from one seed."""
 
     def open(
-        self, terms: Terms, layout: Layout, center: Tensor, state: ElasticState, tally: Tally
+        self, options: ExchangeOptions, layout: Layout, center: Tensor, state: ElasticState, counters: Counters
     ) -> tuple["_Rank", bool]:
         if not self.ranks:
-            self.center, self.terms, self.rates = center, terms, terms.coupling.synchronous_rates(self.workers)
+            self.center, self.options, self.rates = center, options, options.coupling.synchronous_rates(self.workers)
         self.ranks.append(_Rank(self))
         return self.ranks[-1], False
 
@@ -43,11 +43,11 @@ class _Rank:
     def __init__(self, ring: _Ring) -> None:
         self._ring, self.center, self.gap, self.sent = ring, ring.center, torch.zeros_like(ring.center), 0
 
-    def collect(self, *, last: bool = False) -> Turn | None:
-        return Turn(self._ring.rates) if self._ring.rounds == self.sent else None
+    def collect(self, *, last: bool = False) -> Round | None:
+        return Round(self._ring.rates) if self._ring.rounds == self.sent else None
 
     def round_gap(self) -> None:
-        if codec := self._ring.terms.codec:
+        if codec := self._ring.options.codec:
             codec.round_(self.gap, codec.empty(len(self.gap)))
 
     def send(self, distance: Tensor, *, last: bool = False) -> None:
@@ -76,8 +76,8 @@ def simulate_allreduce(learners: Sequence[Learner], cluster: Cluster) -> Iterato
         for learner in learners:  # without a delay, those that came first could not wait for the rest
             if isinstance(stepper := learner.optimizer._running, DelayedStepper):
                 stepper.pull_if_due()
-        transfer = cluster.allreduce_seconds(len(ring.center), ring.terms.codec and ring.terms.codec.wire)
-        delay = getattr(ring.terms.coupling, "delay", None)
+        transfer = cluster.allreduce_seconds(len(ring.center), ring.options.codec and ring.options.codec.wire)
+        delay = getattr(ring.options.coupling, "delay", None)
         now = max(now, arrival) + cluster.exchange_seconds
         arrival = now + transfer
         if delay is not None:

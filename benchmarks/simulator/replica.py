@@ -36,8 +36,8 @@ class Replica(Worker):
         self._rank, self._workers, self._warmup = rank, workers, warmup
         self.optimizer = self.local
 
-    def couple(self, **route: Any) -> None:
-        super().couple(**route)
+    def couple(self, **connector: Any) -> None:
+        super().couple(**connector)
         self.optimizer.join()
 
     def train(self, ranks: Sequence[int] | None = None) -> None:

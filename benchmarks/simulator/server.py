@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from benchmarks.simulator.cluster import Cluster, Learner, Moment
-from easgd.exchange.base import Tally, Terms, Turn
-from easgd.exchange.links import LocalLink
-from easgd.exchange.server_route import identity_of
-from easgd.exchange.session import Session, SessionEndedError
-from easgd.server.machine import Center
+from easgd.core.codec import Codec
+from easgd.core.layout import Layout
+from easgd.core.state import ElasticState
+from easgd.exchange.base import Counters, ExchangeOptions, Round
+from easgd.exchange.client.connector import identity_of
+from easgd.exchange.client.session import Session, SessionEndedError
+from easgd.protocol.links import LocalLink
+from easgd.server.center import Center
 from easgd.server.members import Limits
 from easgd.server.records import FolderRecords
-from easgd.state import ElasticState
-from easgd.wire.codec import Codec
-from easgd.wire.layout import Layout
 
 
 class Hub:
@@ -34,7 +34,7 @@ class Hub:
 
 
 class Line:
-    """One worker's route and exchange. Like the real one, it fetches just before the center is needed."""
+    """One worker's connector and exchange. Like the real one, it fetches just before the center is needed."""
 
     is_urgent = False
 
@@ -48,11 +48,11 @@ class Line:
         """They were built from one seed."""
 
     def open(
-        self, terms: Terms, layout: Layout, center: Tensor, state: ElasticState, tally: Tally
+        self, options: ExchangeOptions, layout: Layout, center: Tensor, state: ElasticState, counters: Counters
     ) -> tuple["Line", bool]:
-        rates = terms.coupling.asynchronous_rates if self._hub.capped else terms.coupling.rates
+        rates = options.coupling.asynchronous_rates if self._hub.capped else options.coupling.rates
         self._rates = rates(len(self._hub.cluster.step_seconds))
-        self.attach(layout, center, terms.codec)
+        self.attach(layout, center, options.codec)
         return self, False
 
     def attach(self, layout: Layout, center: Tensor, codec: Codec | None = None) -> None:
@@ -69,9 +69,9 @@ class Line:
         self._pushed_at = self._hub.inbound_free = max(self.now, self._hub.inbound_free) + self._seconds
         self._fetched_at = None
 
-    def collect(self, *, last: bool = False) -> Turn:
+    def collect(self, *, last: bool = False) -> Round:
         self.now = max(self.now, self._fetch() if self._fetched_at is None else self._fetched_at)
-        return Turn(self._rates)
+        return Round(self._rates)
 
     def round_gap(self) -> None:
         if self._codec:

@@ -3,10 +3,33 @@
 The names in `__all__` are the library's public surface. Submodules are internal unless the docs name them.
 """
 
-from easgd.errors import DivergedError, ExchangeError
-from easgd.gradients import clip_grad_norm_
-from easgd.optimizer import EASGD, ElasticOptimizer
-from easgd.recorder import Recorder
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from easgd.util.errors import DivergedError, ExchangeError
+
+if TYPE_CHECKING:
+    from easgd.optim.gradients import clip_grad_norm_
+    from easgd.optim.optimizer import EASGD, ElasticOptimizer
+    from easgd.optim.recorder import Recorder
 
 __version__ = "0.1.0"
 __all__ = ["EASGD", "DivergedError", "ElasticOptimizer", "ExchangeError", "Recorder", "clip_grad_norm_"]
+
+# These load torch, which takes seconds, so they are imported when first used.
+_MODULES = {
+    "EASGD": "optimizer",
+    "ElasticOptimizer": "optimizer",
+    "Recorder": "recorder",
+    "clip_grad_norm_": "gradients",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'easgd' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"easgd.optim.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

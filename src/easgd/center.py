@@ -15,13 +15,14 @@ from pathlib import Path
 
 import torch
 
-from easgd.console import log_to_console, log_to_file
-from easgd.errors import UsageError
+from easgd.cli.command import exit_code, new_parser
+from easgd.cli.console import log_to_console
+from easgd.protocol.security import Address, Keys
 from easgd.server.members import Limits
 from easgd.server.service import SNAPSHOT_SECONDS, Service
 from easgd.server.zmq_front import ZmqFront
-from easgd.signals import StopRequest
-from easgd.wire.security import Address, Keys
+from easgd.util.logs import log_to_file
+from easgd.util.signals import StopRequest
 
 logger = logging.getLogger("easgd")
 
@@ -33,9 +34,7 @@ def positive(text: str) -> float:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "easgd.center", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    parser = new_parser("center", __doc__)
     parser.add_argument("--listen", default="127.0.0.1:29600", metavar="HOST:PORT", help="default: %(default)s")
     parser.add_argument("--dir", type=Path, required=True, help="for snapshots, curves, the summary and the model")
     parser.add_argument("--token-file", type=Path, metavar="FILE", help="instead of EASGD_TOKEN")
@@ -81,11 +80,7 @@ def main() -> int:
     arguments = parse_arguments()
     log_to_console(leads_node=True)
     torch.set_num_threads(1)  # a chunk fits one core's cache, and idle threads would spin against the link's
-    try:
-        return serve(arguments)
-    except (UsageError, OSError) as error:
-        print(f"easgd: error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+    return exit_code(lambda: serve(arguments))
 
 
 if __name__ == "__main__":

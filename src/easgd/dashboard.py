@@ -5,18 +5,17 @@
 Give a folder of runs to compare them. Further flags are TensorBoard's.
 """
 
-import argparse
 import sys
 from pathlib import Path
 
 from tensorboard import default, program
 from tensorboard.plugins.custom_scalar.custom_scalars_plugin import CustomScalarsPlugin
 
+from easgd.cli.command import exit_code, new_parser
+
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        "easgd.dashboard", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    parser = new_parser("dashboard", __doc__)
     parser.add_argument("folder", type=Path, metavar="RUN_DIR")
     arguments, flags = parser.parse_known_args()
     folder: Path = arguments.folder
@@ -26,10 +25,7 @@ def main() -> int:
     # TensorBoard opens on its first plugin that has data.
     board = program.TensorBoard(sorted(default.get_plugins(), key=lambda plugin: plugin is not CustomScalarsPlugin))
     board.configure(["easgd.dashboard", "--logdir", str(logs), *flags])
-    try:
-        return int(board.main())
-    except KeyboardInterrupt:
-        return 130
+    return exit_code(board.main)
 
 
 if __name__ == "__main__":

@@ -10,18 +10,16 @@ import os
 import sys
 from pathlib import Path
 
-from easgd.errors import UsageError
+from easgd.cli.command import exit_code, new_parser
+from easgd.data.readers.source import Source
+from easgd.data.readers.table import TableFormat
 from easgd.prediction.classifier import Export
 from easgd.prediction.output import write_rows
-from easgd.settings import require
-from easgd.tasks.reading.source import Source
-from easgd.tasks.reading.table import TableFormat
+from easgd.util.checks import require
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "easgd.predict", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    parser = new_parser("predict", __doc__)
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="or its model/ folder")
     parser.add_argument("file", metavar="FILE", help="in any format that training reads, or a .txt with a text a line")
     parser.add_argument("--output", type=Path, metavar="FILE", help=".csv or .jsonl (default: CSV on standard output)")
@@ -49,7 +47,11 @@ def predict(arguments: argparse.Namespace, source: Source) -> None:
     header = None if arguments.header is None else arguments.header == "true"
     options = TableFormat(arguments.encoding, arguments.separator, header, arguments.sheet)
     names, rows = Export(arguments.run_dir).classify(source, options, arguments.text_column, arguments.batch_size)
-    count = write_rows(output, names, rows)
+    try:
+        count = write_rows(output, names, rows)
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return
     if output:
         print(f"Wrote {count:,} row(s) to {output}", file=sys.stderr)
 
@@ -57,17 +59,10 @@ def predict(arguments: argparse.Namespace, source: Source) -> None:
 def main() -> int:
     arguments = parse_arguments()
     source = Source("", arguments.file, option_format="--{} ")
-    try:
-        predict(arguments, source)
-    except BrokenPipeError:  # the reader has seen enough, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (UsageError, OSError) as error:
-        print(f"easgd: error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
-    finally:
-        for note in source.notes:
-            print(f"Warning: {note}", file=sys.stderr)
-    return 0
+    code = exit_code(lambda: predict(arguments, source))
+    for note in source.notes:
+        print(f"Warning: {note}", file=sys.stderr)
+    return code
 
 
 if __name__ == "__main__":

@@ -12,9 +12,10 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from easgd.errors import UsageError
-from easgd.settings import require
-from easgd.tasks.char_lstm import CharLSTM, CharLSTMConfig
+from easgd.cli.command import exit_code, new_parser
+from easgd.tasks.models.char_lstm import CharLSTM, CharLSTMConfig
+from easgd.util.checks import require
+from easgd.util.errors import UsageError
 
 
 def load(folder: Path) -> CharLSTM:
@@ -31,25 +32,20 @@ def load(folder: Path) -> CharLSTM:
     return model.eval()
 
 
+def sample(arguments: argparse.Namespace) -> None:
+    require(0 < arguments.temperature < math.inf, "--temperature", arguments.temperature, "above 0")
+    require(0 <= arguments.seed < 2**63, "--seed", arguments.seed, "at least 0 and below 2**63")
+    print(load(arguments.run_dir).sample(arguments.prompt, arguments.length, arguments.temperature, arguments.seed))
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        "easgd.sample", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    parser = new_parser("sample", __doc__)
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="or its model/ folder")
     parser.add_argument("--prompt", default="", help="the text to continue")
     parser.add_argument("--length", type=int, default=500, help="characters to add (default: %(default)s)")
     parser.add_argument("--temperature", type=float, default=0.8, help="lower is safer (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    try:
-        require(0 < arguments.temperature < math.inf, "--temperature", arguments.temperature, "above 0")
-        require(0 <= arguments.seed < 2**63, "--seed", arguments.seed, "at least 0 and below 2**63")
-        model = load(arguments.run_dir)
-    except UsageError as error:
-        print(f"easgd: error: {error}", file=sys.stderr)
-        return 2
-    print(model.sample(arguments.prompt, arguments.length, arguments.temperature, arguments.seed))
-    return 0
+    return exit_code(lambda: sample(parser.parse_args()))
 
 
 if __name__ == "__main__":

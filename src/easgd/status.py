@@ -3,7 +3,6 @@
 python -m easgd.status 127.0.0.1:29600
 """
 
-import argparse
 import json
 import sys
 import time
@@ -11,12 +10,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from easgd.errors import ExchangeError, UsageError
-from easgd.exchange.links import LinkDownError
-from easgd.exchange.zmq_link import ZmqLink
-from easgd.summary import format_metrics
-from easgd.wire import messages as m
-from easgd.wire.security import Address, Keys
+from easgd.cli.command import exit_code, new_parser
+from easgd.protocol import messages as m
+from easgd.protocol.links import LinkDownError
+from easgd.protocol.security import Address, Keys
+from easgd.protocol.zmq_link import ZmqLink
+from easgd.reporting.summary import format_metrics
+from easgd.util.errors import ExchangeError
 
 COLUMNS = {
     "id": ("worker", ""),
@@ -72,21 +72,18 @@ def render(status: dict[str, Any]) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        "easgd.status", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    parser = new_parser("status", __doc__)
     parser.add_argument("address", metavar="HOST:PORT")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--token-file", type=Path, metavar="FILE", help="instead of EASGD_TOKEN")
     parser.add_argument("--timeout", type=float, default=5.0, metavar="SECONDS", help="default: %(default)s")
     arguments = parser.parse_args()
-    try:
+
+    def show() -> None:
         status = ask(Address.parse(arguments.address), Keys.find(arguments.token_file), arguments.timeout)
-    except (UsageError, ExchangeError) as error:
-        print(f"easgd: error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
-    print(json.dumps(status, indent=2) if arguments.json else render(status))
-    return 0
+        print(json.dumps(status, indent=2) if arguments.json else render(status))
+
+    return exit_code(show)
 
 
 if __name__ == "__main__":

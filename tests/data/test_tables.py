@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from easgd.errors import UsageError
-from easgd.tasks import corpus as corpus_module
-from easgd.tasks.corpus import TextData, read_corpus
-from easgd.tasks.labels import stratified_split
+from easgd.data import corpus as corpus_module
+from easgd.data.corpus import TextData, read_corpus
+from easgd.data.labels import stratified_split
 from easgd.train import load
+from easgd.util.errors import UsageError
 from support.processes import scratch_folder
 
 TEXTS = ['where is my "new" card', "café, naïve; a|b", "two\nlines here", "it costs 1,50 €", "NA", "what is this?"]

@@ -298,9 +298,11 @@ def test_forgetting_the_process_group_under_torchrun_is_warned_of(monkeypatch):
 def test_the_library_needs_only_torch():
     script = """
 import sys
-for name in ("numpy", "hydra", "omegaconf", "tensorboard", "zmq", "tqdm", "safetensors", "tokenizers"):
+for name in ("numpy", "hydra", "omegaconf", "tensorboard", "zmq", "msgspec", "tqdm", "safetensors", "tokenizers"):
     sys.modules[name] = None
-import easgd, torch
+import easgd
+assert "torch" not in sys.modules
+import torch
 x = torch.ones(1, requires_grad=True)
 optimizer = easgd.EASGD([x], 0.5, 2)
 x.sum().backward(), optimizer.step(), optimizer.finish()

@@ -1,6 +1,7 @@
 """The optimizers against the paper's equations and the values that theory gives for them."""
 
 import doctest
+import importlib
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import easgd
-from easgd.rule import Coupling
+from easgd.core.rule import Coupling
 from support.models import flat, follow, mlp, take_steps
 from support.paper import assert_follows_paper
 from support.processes import run_ranks
@@ -113,5 +114,5 @@ def test_overlapping_is_bit_identical_to_waiting_for_each_exchange():
 
 
 def test_the_docstring_examples_run():
-    outcome = doctest.testmod(easgd.optimizer)
+    outcome = doctest.testmod(importlib.import_module(easgd.EASGD.__module__))
     assert outcome.attempted and not outcome.failed

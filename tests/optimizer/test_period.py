@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import easgd
-from easgd import period
-from easgd.period import Pace, Period
+from easgd.core import period
+from easgd.core.period import Pace, Period
 from support.models import flat, mlp, take_steps
 from support.processes import run_ranks
 

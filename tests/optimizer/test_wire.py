@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import easgd
-from easgd.wire.codec import BLOCK, Codec
-from easgd.wire.reference import ROUNDS_BETWEEN_STEPS, Reference
+from easgd.core.codec import BLOCK, Codec
+from easgd.protocol.reference import ROUNDS_BETWEEN_STEPS, Reference
 from support.models import flat, mlp, poisoned, take_steps
 from support.processes import run_ranks
 

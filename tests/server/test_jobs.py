@@ -158,7 +158,7 @@ def test_early_stopping_and_a_period_longer_than_the_job(tmp_path):
 def test_the_end_of_a_job_does_not_wait_for_a_far_slower_worker(tmp_path):
     center, folder = Center(tmp_path / "center"), tmp_path / "workers"
     center.train(folder, rank=1, step_seconds=25)
-    wait_until(lambda: runs.rows_seen(folder, 1), "the slow worker to take a piece")
+    wait_until(lambda: runs.rows_seen(folder, 1), "the slow worker to take a lease")
     assert center.train(folder, **SLOW).wait() == 0
     assert_done(center.folder, epochs=4)
     assert len(runs.rows_seen(folder, 0)) == 120

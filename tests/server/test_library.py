@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import easgd
-from easgd.exchange import zmq_link
-from easgd.wire.messages import CHUNK_VALUES
+from easgd.protocol import zmq_link
+from easgd.protocol.messages import CHUNK_VALUES
 from support.centers import Center, Proxy
 from support.models import backward, flat, follow, mlp, take_steps
 from support.paper import assert_follows_paper

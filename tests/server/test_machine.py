@@ -10,11 +10,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from easgd.protocol import messages as m
+from easgd.server.center import Center
 from easgd.server.ledger import Ledger
-from easgd.server.machine import Center
 from easgd.server.members import REMEMBERED_DEPARTURES, Limits
-from easgd.wire import messages as m
-from easgd.wire.memory import bytes_of, tensor_of
+from easgd.util.memory import bytes_of, tensor_of
 
 IDENTITY = m.Identity([("weight", [4])], "float32", data="blobs")
 PLAN = m.Plan(
@@ -63,9 +63,9 @@ class World:
 
 
 class Peer:
-    def __init__(self, world, name, identity, instance="first", session=1, past=None, seed=(0, 0, 0, 0)):
+    def __init__(self, world, name, identity, instance="first", session=1, resume_info=None, seed=(0, 0, 0, 0)):
         self.world, self.sender, self.sequence, self.reports = world, (name, instance, session), 0, 0
-        self.welcome = world.ask(m.Hello(*self.sender, identity, world.plan, past))
+        self.welcome = world.ask(m.Hello(*self.sender, identity, world.plan, resume_info))
         if seed and getattr(self.welcome, "start", None) == "seed":
             world.ask(m.Seed(self.sender, 0), seed)
 
@@ -139,10 +139,13 @@ def test_a_worker_back_from_a_long_absence_does_not_drag_the_center(seconds, cen
 @pytest.mark.parametrize(("away", "start"), [(61, "keep"), (100, "adopt")])
 def test_the_centers_own_downtime_is_no_absence(away, start):
     world = World()
-    past = world.join("a").report().past
+    resume_info = world.join("a").report().resume_info
     world.join("b").push()
     world.restart(downtime=60)
-    assert world.join("a", session=2, past=msgspec.structs.replace(past, seconds_away=away)).welcome.start == start
+    assert (
+        world.join("a", session=2, resume_info=msgspec.structs.replace(resume_info, seconds_away=away)).welcome.start
+        == start
+    )
 
 
 def test_a_center_that_was_cut_off_resets_nobody():
@@ -157,39 +160,41 @@ def test_a_center_that_was_cut_off_resets_nobody():
 def test_a_far_fresher_worker_of_the_same_job_seeds_an_empty_center_again(first_away, start):
     world = World()
     peer = world.join("fresh")
-    early, _, late = peer.report().past, peer.push(), peer.report().past
+    early, _, late = peer.report().resume_info, peer.push(), peer.report().resume_info
     world.restart(downtime=1, snapshot=False)
-    world.join("first", session=2, past=msgspec.structs.replace(early, seconds_away=first_away))
-    assert world.join("fresh", session=2, past=msgspec.structs.replace(late, seconds_away=1)).welcome.start == start
+    world.join("first", session=2, resume_info=msgspec.structs.replace(early, seconds_away=first_away))
+    assert (
+        world.join("fresh", session=2, resume_info=msgspec.structs.replace(late, seconds_away=1)).welcome.start == start
+    )
 
 
-def test_an_errand_that_outlasts_the_patience_is_given_longer_next_time():
+def test_an_evaluation_that_outlasts_the_patience_is_given_longer_next_time():
     world = World(msgspec.structs.replace(PLAN, budget=1))
     busy, idle = world.join("a"), world.join("b")
-    errand = busy.report(done=[(busy.report(want=1).pieces[0].ticket, 1, 1, 1)]).errand
+    eval_task = busy.report(done=[(busy.report(want=1).leases[0].ticket, 1, 1, 1)]).eval_task
     for _ in range(2):  # each needs 45 s, and shows no progress meanwhile
         for _ in range(45):
             world.now += 1
             busy.report(pulse=0)
-            offered = idle.report().errand
+            offered = idle.report().eval_task
             if offered:
                 break
         if offered:
-            busy, idle, errand = idle, busy, offered
-    assert offered is None and busy.report(verdict=(errand.ticket, {})).errand.source == "best"
+            busy, idle, eval_task = idle, busy, offered
+    assert offered is None and busy.report(evaluation=(eval_task.ticket, {})).eval_task.source == "best"
 
 
 def test_a_worker_with_progress_takes_an_empty_center_over_from_a_newcomer():
     world = World(PLAN)
     veteran = world.join("veteran")
-    (piece,) = veteran.report(want=8).pieces
+    (lease,) = veteran.report(want=8).leases
     veteran.push()
-    past = veteran.report(done=[(piece.ticket, 8, 8, 64)]).past
+    resume_info = veteran.report(done=[(lease.ticket, 8, 8, 64)]).resume_info
     world.restart(downtime=1, snapshot=False)
     newcomer = world.join("newcomer", seed=[9] * 4)
-    veteran = world.join("veteran", session=2, past=past, seed=[0.5] * 4)
+    veteran = world.join("veteran", session=2, resume_info=resume_info, seed=[0.5] * 4)
     assert veteran.fetch() == [0.5] * 4 and newcomer.push().reason
-    assert veteran.report(want=8).pieces[0].start == 8
+    assert veteran.report(want=8).leases[0].start == 8
 
 
 @pytest.mark.parametrize(
@@ -231,13 +236,13 @@ def test_of_two_workers_with_one_id_the_newer_stays():
     assert newer.push() == m.Ok()
 
 
-def test_a_lost_reply_loses_no_piece_and_a_dead_workers_piece_is_handed_out_again():
+def test_a_lost_reply_loses_no_lease_and_a_dead_workers_lease_is_handed_out_again():
     world = World(PLAN)
     dead, alive = world.join("dead"), world.join("alive")
-    assert dead.report(want=4).pieces == dead.report(want=4).pieces != []
-    assert alive.report(want=4).pieces[0].start == 4
+    assert dead.report(want=4).leases == dead.report(want=4).leases != []
+    assert alive.report(want=4).leases[0].start == 4
     world.now += 11
-    (again,) = alive.report(want=4, newest_ticket=99).pieces
+    (again,) = alive.report(want=4, newest_ticket=99).leases
     assert (again.start, again.stop, again.position) == (0, 4, 4)
 
 
@@ -248,23 +253,23 @@ def test_evaluation_is_leased_and_the_best_center_is_the_one_that_was_evaluated(
     def train(batches):
         nonlocal ticket
         while (owed := batches - world.center.job.ledger.totals.batches) > 0:
-            (piece,) = worker.report(want=owed, newest_ticket=ticket).pieces
+            (lease,) = worker.report(want=owed, newest_ticket=ticket).leases
             worker.push()
-            news, ticket = worker.report(done=[(piece.ticket, 99, 1, 8)]), piece.ticket
-        return news
+            reply, ticket = worker.report(done=[(lease.ticket, 99, 1, 8)]), lease.ticket
+        return reply
 
-    errand = train(20).errand
+    eval_task = train(20).eval_task
     evaluated = worker.fetch("candidate")
     doomed.push()
     assert worker.fetch("candidate") == evaluated != worker.fetch()
-    worker.report(verdict=(errand.ticket, {"loss": losses[0]}))
-    errand = worker.report(verdict=(train(40).errand.ticket, {"loss": losses[1]})).errand
-    assert errand.source == "best" and worker.fetch("best") == evaluated and doomed.report().errand is None
+    worker.report(evaluation=(eval_task.ticket, {"loss": losses[0]}))
+    eval_task = worker.report(evaluation=(train(40).eval_task.ticket, {"loss": losses[1]})).eval_task
+    assert eval_task.source == "best" and worker.fetch("best") == evaluated and doomed.report().eval_task is None
 
     world.now += 11  # the worker dies during the export
-    errand = doomed.report().errand
-    world.ask(m.Upload(doomed.sender, errand.ticket, "model.safetensors", 0), [1])
-    summary = doomed.report(verdict=(errand.ticket, {"loss": 0.6})).summary
+    eval_task = doomed.report().eval_task
+    world.ask(m.Upload(doomed.sender, eval_task.ticket, "model.safetensors", 0), [1])
+    summary = doomed.report(evaluation=(eval_task.ticket, {"loss": 0.6})).summary
     assert summary["status"] == "completed" and summary["metrics"] == {"val": {"loss": 0.5}, "test": {"loss": 0.6}}
     assert list(world.records.files) == ["model.safetensors"]
 
@@ -277,9 +282,9 @@ def test_whatever_dies_or_restarts_each_batch_is_counted_once(seed, budget):
         if event < 0.45:
             ledger.lease(worker, ticket, chance.randint(1, 20), budget, workers=3)
         elif event < 0.9:
-            for piece in ledger.held_by(worker)[:1] * 2:  # each is reported twice
-                ledger.complete(worker, piece.ticket, 99, 1, 1)
-                done += range(piece.start, piece.stop)
+            for lease in ledger.held_by(worker)[:1] * 2:  # each is reported twice
+                ledger.complete(worker, lease.ticket, 99, 1, 1)
+                done += range(lease.start, lease.stop)
         elif event < 0.97:
             ledger.reclaim(worker.__eq__)
         else:
@@ -296,7 +301,7 @@ def test_an_exported_file_cannot_leave_its_folder(name):
 
 SENDER = ("a", "first", 1)
 VALID = [
-    m.Hello("b", "first", 1, IDENTITY, PLAN, m.Past("job", "life", 3, 1.0, m.Totals(1, 1, 1))),
+    m.Hello("b", "first", 1, IDENTITY, PLAN, m.ResumeInfo("job", "life", 3, 1.0, m.Totals(1, 1, 1))),
     m.Seed(SENDER, 0),
     m.Fetch(SENDER, "best", 0),
     m.Push(SENDER, 0, 0, 0.5, 0, 1.0),
@@ -344,7 +349,7 @@ def test_fuzzed_messages_get_a_reply_and_cost_other_workers_nothing(data):
         bystander.report()
         m.decode_reply(world.center.handle([header, *payloads], world.now))
     assert bystander.push() == m.Ok() and all(map(math.isfinite, bystander.fetch()))
-    assert isinstance(bystander.report(want=1), m.News) and isinstance(world.ask(m.StatusRequest()), m.Status)
+    assert isinstance(bystander.report(want=1), m.ReportReply) and isinstance(world.ask(m.StatusRequest()), m.Status)
 
 
 def test_deep_nesting_is_only_malformed():

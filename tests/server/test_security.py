@@ -7,8 +7,8 @@ import torch
 import zmq
 
 import easgd
-from easgd.wire import messages as m
-from easgd.wire.security import Keys
+from easgd.protocol import messages as m
+from easgd.protocol.security import Keys
 from support import runs
 from support.centers import Center, Proxy
 from support.models import mlp, take_steps

@@ -9,7 +9,7 @@ from contextlib import suppress
 import torch
 
 from easgd import status
-from easgd.wire.security import Address, Keys
+from easgd.protocol.security import Address, Keys
 from support import runs
 from support.processes import command, free_port, wait_until
 

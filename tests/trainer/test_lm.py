@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from easgd.errors import UsageError
-from easgd.tasks.char_lstm import CharLSTMConfig
 from easgd.tasks.language_model import LanguageModel, TextFiles
+from easgd.tasks.models.char_lstm import CharLSTMConfig
+from easgd.util.errors import UsageError
 from support import runs
 from support.processes import command
 

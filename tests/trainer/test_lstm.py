@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from easgd.tasks import icd10
-from easgd.tasks.cache import cached
+from easgd.data import icd10
+from easgd.data.cache import cached
+from easgd.data.tokens import TokenRows, train_tokenizer
 from easgd.tasks.classification import classification_metrics, classification_totals
-from easgd.tasks.lstm import LSTMClassifier, LSTMConfig
-from easgd.tasks.tokens import TokenRows, train_tokenizer
+from easgd.tasks.models.lstm import LSTMClassifier, LSTMConfig
 from support import runs
 from support.processes import command, torchrun
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from easgd.errors import UsageError
-from easgd.train import CONFIGS, load
+from easgd.cli.settings import CONFIGS, load
+from easgd.util.errors import UsageError
 from support import runs
 
 

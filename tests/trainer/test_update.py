@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from easgd.errors import UsageError
 from easgd.train import load
 from easgd.training.config import GradientConfig, ScheduleConfig
 from easgd.training.update import GradientShaper, rate_factor
 from easgd.training.worker import Worker
+from easgd.util.errors import UsageError
 from support.models import flat
 from support.runs import TOY
 from support.toy import Tally, Toy

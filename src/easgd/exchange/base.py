@@ -8,8 +8,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from easgd.rule import Coupling, Rates
-from easgd.wire.codec import Codec
+from easgd.core.codec import Codec
+from easgd.core.rule import Coupling, Rates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class Stats:
 
 
 @dataclass
-class Tally:
+class Counters:
     """`Stats` as they are being counted."""
 
     exchanges: int = 0
@@ -63,7 +63,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Terms:
+class ExchangeOptions:
     """What the user asked of the exchange, whichever it is."""
 
     coupling: Coupling
@@ -72,7 +72,7 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Turn:
+class Round:
     """An exchange that may begin now."""
 
     rates: Rates
@@ -96,7 +96,7 @@ class Exchange(Protocol):
     def is_urgent(self) -> bool:
         """The worker must restart from the center, so its next step exchanges whatever `tau` says."""
 
-    def collect(self, *, last: bool = False) -> Turn | None:
+    def collect(self, *, last: bool = False) -> Round | None:
         """Wait for the previous exchange. None means that the center is out of reach, so skip this one."""
 
     def round_gap(self) -> None:
@@ -112,7 +112,7 @@ class Exchange(Protocol):
     def latest_center(self) -> Tensor:
         """The center after every exchange begun so far. It may be live memory, so copy it to keep it."""
 
-    def leave(self) -> Turn | None:
+    def leave(self) -> Round | None:
         """Complete the last exchange and release everything. A turn that is returned asks for a restart."""
 
     def close(self) -> None:

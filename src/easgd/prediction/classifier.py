@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from easgd.errors import UsageError
+from easgd.data.readers.columns import describe_column, find_text_column
+from easgd.data.readers.images import read_images
+from easgd.data.readers.names import as_text
+from easgd.data.readers.source import Source
+from easgd.data.readers.table import TableFormat, open_table
 from easgd.tasks import image_classification, pretrained, text_classification
-from easgd.tasks.reading.columns import describe_column, find_text_column
-from easgd.tasks.reading.images import read_images
-from easgd.tasks.reading.names import as_text
-from easgd.tasks.reading.source import Source
-from easgd.tasks.reading.table import TableFormat, open_table
+from easgd.util.errors import UsageError
 
 T = TypeVar("T")
 

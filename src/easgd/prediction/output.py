@@ -10,8 +10,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from easgd.files import atomic_file, strict_json
-from easgd.tasks.reading.names import as_text, is_number
+from easgd.data.readers.names import as_text, is_number
+from easgd.util.files import atomic_file, strict_json
 
 SIGNS = "=+-@\uff1d\uff0b\uff0d\uff20"  # the last four are their full-width forms
 # A spreadsheet that splits at semicolons or tabs would start a cell there. A smiley such as ;-) is no formula.

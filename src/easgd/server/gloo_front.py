@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 import torch.distributed as dist
 
+from easgd.protocol import gloo
 from easgd.server.service import Service
-from easgd.wire import gloo
 
 logger = logging.getLogger("easgd")
 

@@ -10,17 +10,17 @@ from typing import Any, Protocol
 import msgspec
 from torch import Tensor
 
-from easgd.best import Best, Criterion
+from easgd.protocol.messages import Buffer, EvalTask, Lease, Plan, ProtocolError, Report, Totals, Upload
+from easgd.reporting.scoreboard import Scoreboard
+from easgd.reporting.summary import Status, Summary
 from easgd.server.ledger import Ledger
 from easgd.server.members import Member
-from easgd.summary import Status, Summary, center_scalars, format_metrics
-from easgd.wire.messages import Buffer, Errand, Piece, Plan, ProtocolError, Report, Totals, Upload
 
 logger = logging.getLogger("easgd")
 
 MAX_LEASES = 4096
 MAX_EXPORT_FILES = 64
-STRAGGLER_SECONDS = 2.0  # a piece is meant to last one
+STRAGGLER_SECONDS = 2.0  # a lease is meant to last one
 
 
 class Records(Protocol):
@@ -38,10 +38,9 @@ class Records(Protocol):
 
 class Job:
     def __init__(self, plan: Plan, trained: Totals, records: Records, now: float) -> None:
-        self.plan, self._records = plan, records
+        self._records = records
         self.ledger = Ledger(trained)
-        self.best = Best()
-        self.best_center: Tensor | None = None
+        self.scores = Scoreboard(plan, lambda at, figures: records.add_points("center", at.batches, figures))
         self.candidate: Tensor | None = None
         """The center as it was when the evaluation in progress began."""
         self.bytes_received = self.peak_workers = 0
@@ -50,8 +49,8 @@ class Job:
         self._evaluated_at = trained.batches
         self._ending: Status | None = None
         """Set once the last center has been evaluated."""
-        self._errand: tuple[str, Errand] | None = None
-        self._errand_patience = 1.0
+        self._eval_task: tuple[str, EvalTask] | None = None
+        self._eval_task_patience = 1.0
         self._uploads: dict[str, int] = {}
         self._concluded: Callable[[], Summary | None] | None = None
         self._tickets = count(1)
@@ -59,12 +58,16 @@ class Job:
         self._plotted = 0, 0
         self._resumed_from = trained.steps
 
+    @property
+    def plan(self) -> Plan:
+        return self.scores.plan
+
     def begin(self) -> None:
         self._records.begin(self.plan, self.ledger.totals.batches)
 
     def replan(self, plan: Plan) -> None:
         if plan != self.plan:
-            self.plan = plan
+            self.scores.plan = plan
             self._ending, self._concluded = None, None
             self.begin()
 
@@ -75,27 +78,27 @@ class Job:
     def reclaim(self, is_gone: Callable[[str, float], bool]) -> None:
         """`is_gone` takes a worker, and a multiple of the usual patience with one that shows no progress."""
         self.ledger.reclaim(lambda worker: is_gone(worker, 1.0))
-        if self._errand and is_gone(self._errand[0], self._errand_patience):
-            if not is_gone(self._errand[0], math.inf):  # an export may simply take that long, on any worker
-                self._errand_patience *= 2
-            self._errand = None
+        if self._eval_task and is_gone(self._eval_task[0], self._eval_task_patience):
+            if not is_gone(self._eval_task[0], math.inf):  # an export may simply take that long, on any worker
+                self._eval_task_patience *= 2
+            self._eval_task = None
 
     def absorb(self, worker: str, report: Report, now: float) -> None:
         for done in report.done:
             self.ledger.complete(worker, *done)
         for position, scalars in report.points:
             self._records.add_points(worker if worker.startswith("worker-") else f"worker-{worker}", position, scalars)
-        if report.verdict and (errand := self._errand_of(worker)) and errand.ticket == report.verdict[0]:
-            self._errand = None
-            if errand.source == "candidate":
-                self._judge(report.verdict[1])
+        if report.evaluation and (eval_task := self._eval_task_of(worker)) and eval_task.ticket == report.evaluation[0]:
+            self._eval_task = None
+            if eval_task.source == "candidate":
+                self._judge(report.evaluation[1])
             else:
-                self._conclude(errand.ticket, report.verdict[1], now)
+                self._conclude(eval_task.ticket, report.evaluation[1], now)
 
     def work_for(
         self, member: Member, report: Report, live: list[Member], center: Tensor, now: float
-    ) -> tuple[list[Piece], Errand | None]:
-        """So that the job never waits long for a far slower worker, that one runs no errand and loses its last data."""
+    ) -> tuple[list[Lease], EvalTask | None]:
+        """A far slower worker evaluates nothing and loses its last data, so that the job never waits long for it."""
         self._plot_workers(len(live))
         if report.want and not self.ledger.has_data(self.plan.budget):
             stragglers = {
@@ -104,10 +107,10 @@ class Job:
                 if 2 * other.steps_per_second < member.steps_per_second and now - other.last_leased > STRAGGLER_SECONDS
             }
             self.ledger.reclaim(stragglers.__contains__)
-        if pieces := self._pieces_for(member.name, report, len(live)):
+        if leases := self._leases_for(member.name, report, len(live)):
             member.last_leased = now
         is_fast = all(2 * member.steps_per_second >= other.steps_per_second for other in live)
-        return pieces, self._errand_for(member.name, center, is_fast)
+        return leases, self._eval_task_for(member.name, center, is_fast)
 
     def _plot_workers(self, live: int) -> None:
         at, (last_at, last_live) = self.ledger.totals.batches, self._plotted
@@ -115,28 +118,30 @@ class Job:
             self._records.add_points("center", at, {"center/live_workers": live})
             self._plotted = at, live
 
-    def _pieces_for(self, worker: str, report: Report, workers: int) -> list[Piece]:
-        """Pieces that the worker has not seen yet, so that a lost reply loses none and a retry adds none."""
+    def _leases_for(self, worker: str, report: Report, workers: int) -> list[Lease]:
+        """Leases that the worker has not seen yet, so that a lost reply loses none and a retry adds none."""
         held = self.ledger.held_by(worker)
-        unseen = [piece for piece in held if piece.ticket > report.newest_ticket]
+        unseen = [lease for lease in held if lease.ticket > report.newest_ticket]
         if unseen or not report.want or len(held) >= MAX_LEASES or self._training_is_over():
             return unseen
-        piece = self.ledger.lease(worker, next(self._tickets), report.want, self.plan.budget, workers)
-        return [piece] if piece else []
+        lease = self.ledger.lease(worker, next(self._tickets), report.want, self.plan.budget, workers)
+        return [lease] if lease else []
 
-    def _errand_for(self, worker: str, center: Tensor, is_fast: bool) -> Errand | None:
-        if is_fast and self._errand is None and self._concluded is None:
-            totals, every = self.ledger.totals, self.plan.evaluate_every
+    def _eval_task_for(self, worker: str, center: Tensor, is_fast: bool) -> EvalTask | None:
+        if is_fast and self._eval_task is None and self._concluded is None:
+            totals = self.ledger.totals
             if self._ending:
-                self._errand, self._uploads = (worker, Errand(next(self._tickets), "best")), {}
-            elif (last := self._training_is_over()) or totals.batches // every > self._evaluated_at // every:
+                self._eval_task, self._uploads = (worker, EvalTask(next(self._tickets), "best")), {}
+            elif (last := self._training_is_over()) or self.scores.is_evaluation_due(
+                self._evaluated_at, totals.batches
+            ):
                 self.candidate, self._candidate_is_last = center.clone(), last
                 self._candidate_at = msgspec.structs.replace(totals)
-                self._errand = worker, Errand(next(self._tickets), "candidate")
-        return self._errand_of(worker)
+                self._eval_task = worker, EvalTask(next(self._tickets), "candidate")
+        return self._eval_task_of(worker)
 
     def upload(self, worker: str, upload: Upload, data: Buffer, max_bytes: int) -> None:
-        if self._errand_of(worker) != Errand(upload.ticket, "best"):
+        if self._eval_task_of(worker) != EvalTask(upload.ticket, "best"):
             return
         if upload.offset > self._uploads.get(upload.name, 0):
             raise ProtocolError(f"a part of {upload.name} was skipped")
@@ -147,16 +152,13 @@ class Job:
         self._records.add_to_export(upload.ticket, upload.name, upload.offset, bytes(data))
 
     def summary(self, status: Status, now: float) -> Summary:
-        totals = self.ledger.totals
-        return Summary(
-            status=status,
+        return self.scores.summary(
+            status,
+            self.ledger.totals,
             workers=self.peak_workers,
-            steps=totals.steps,
             resumed_from_step=self._resumed_from,
-            samples=totals.samples,
             seconds=now - self._began,
             bytes_sent=self.bytes_received,
-            best_step=self.best.step,
         )
 
     def describe(self) -> dict[str, Any]:
@@ -168,7 +170,7 @@ class Job:
             "epochs": plan.budget / plan.per_epoch,
             "steps": totals.steps,
             "samples": totals.samples,
-            "best": self.best.metrics,
+            "best": self.scores.best.metrics,
         }
 
     def state_dict(self, now: float) -> dict[str, Any]:
@@ -176,7 +178,7 @@ class Job:
         return {
             "plan": msgspec.to_builtins(self.plan),
             "ledger": self.ledger.state_dict(),
-            "best": asdict(self.best) | {"center": self.best_center},
+            "best": self.scores.best.state_dict(),
             "evaluated_at": self._evaluated_at,
             "ending": self._ending,
             "summary": asdict(outcome) if outcome and outcome.succeeded else None,
@@ -187,40 +189,35 @@ class Job:
 
     @classmethod
     def from_state(cls, state: dict[str, Any], records: Records, now: float) -> "Job":
-        ledger, best = Ledger.from_state(state["ledger"]), dict(state["best"])
+        ledger = Ledger.from_state(state["ledger"])
         job = cls(msgspec.convert(state["plan"], Plan), ledger.totals, records, now - state["seconds"])
-        job.ledger, job.best_center, job.best = ledger, best.pop("center"), Best(**best)
+        job.ledger = ledger
+        job.scores.best.load_state_dict(state["best"])
         job._evaluated_at, job._ending = state["evaluated_at"], state["ending"]
         job.bytes_received, job.peak_workers = state["bytes_received"], state["peak_workers"]
         if state["summary"]:
             job._concluded = lambda: Summary(**state["summary"])
         return job
 
-    def _criterion(self) -> Criterion:
-        return Criterion(self.plan.metric, self.plan.maximize, self.plan.patience)
+    def _reason_to_end(self) -> Status | None:
+        ledger = self.ledger
+        return self.scores.ending(ledger.totals.batches if ledger.is_complete(self.plan.budget) else 0)
 
     def _training_is_over(self) -> bool:
-        return bool(self._ending) or self.ledger.is_complete(self.plan.budget) or self.best.is_stale(self._criterion())
+        return bool(self._ending or self._reason_to_end())
 
-    def _errand_of(self, worker: str) -> Errand | None:
-        return self._errand[1] if self._errand and self._errand[0] == worker else None
+    def _eval_task_of(self, worker: str) -> EvalTask | None:
+        return self._eval_task[1] if self._eval_task and self._eval_task[0] == worker else None
 
     def _judge(self, metrics: dict[str, float]) -> None:
-        at = self._candidate_at
-        if improved := self.best.consider(metrics, at.steps, self._criterion()):
-            self.best_center = self.candidate
-        self.candidate, self._evaluated_at = None, at.batches
+        assert self.candidate is not None
+        ending = self._reason_to_end()  # first, since a gain in this evaluation renews the patience
+        self.scores.record_validation(metrics, self.candidate, self._candidate_at)
+        self.candidate, self._evaluated_at = None, self._candidate_at.batches
         if self._candidate_is_last:
-            self._ending = "completed" if self.ledger.is_complete(self.plan.budget) else "stopped_early"
-        if metrics:
-            epoch = at.batches / self.plan.per_epoch
-            logger.info("epoch %.1f  center: %s%s", epoch, format_metrics(metrics), "  (best)" * improved)
-            self._records.add_points("center", at.batches, center_scalars("val", metrics))
+            self._ending = ending
 
     def _conclude(self, ticket: int, test: dict[str, float], now: float) -> None:
         assert self._ending is not None
-        summary = self.summary(self._ending, now)
-        summary.metrics = {split: found for split, found in (("val", self.best.metrics), ("test", test)) if found}
-        if test:
-            self._records.add_points("center", self.ledger.totals.batches, center_scalars("test", test))
-        self._concluded = self._records.conclude(ticket, summary)
+        self.scores.record_test(test, self.ledger.totals)
+        self._concluded = self._records.conclude(ticket, self.summary(self._ending, now))

@@ -1,11 +1,11 @@
-"""The job's data, leased in pieces: fast workers take more, and a lost worker's pieces are handed out again."""
+"""Who holds which of the job's data. Fast workers lease more, and a lost worker's leases are handed out again."""
 
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from easgd.wire.messages import Piece, Totals
+from easgd.protocol.messages import Lease, Totals
 
 
 class Ledger:
@@ -15,19 +15,19 @@ class Ledger:
         self.totals = msgspec.structs.replace(trained)
         self.next = trained.batches
         self._returned: list[tuple[int, int]] = []
-        self._leases: dict[str, dict[int, Piece]] = {}
+        self._leases: dict[str, dict[int, Lease]] = {}
 
-    def held_by(self, worker: str) -> list[Piece]:
+    def held_by(self, worker: str) -> list[Lease]:
         return list(self._leases.get(worker, {}).values())
 
-    def lease(self, worker: str, ticket: int, want: int, budget: int, workers: int) -> Piece | None:
+    def lease(self, worker: str, ticket: int, want: int, budget: int, workers: int) -> Lease | None:
         if self._returned:
             start, end = self._returned[0]
         elif self.next < budget:
             start, end = self.next, budget
         else:
             return None
-        # Pieces shrink towards the end, so that the job does not wait long for its slowest worker.
+        # Leases shrink towards the end, so that the job does not wait long for its slowest worker.
         position = self.next - sum(stop - first for first, stop in self._returned)
         left = max(0, budget - position)
         stop = min(end, start + min(want, max(1, left // (2 * workers))))
@@ -35,21 +35,21 @@ class Ledger:
             self.next = stop
         else:
             self._returned[:1] = [(stop, end)] if stop < end else []
-        piece = Piece(ticket, start, stop, position)
-        self._leases.setdefault(worker, {})[ticket] = piece
-        return piece
+        lease = Lease(ticket, start, stop, position)
+        self._leases.setdefault(worker, {})[ticket] = lease
+        return lease
 
     def complete(self, worker: str, ticket: int, batches: int, steps: int, samples: int) -> None:
-        if piece := self._leases.get(worker, {}).pop(ticket, None):
-            reached = min(piece.stop, piece.start + batches)
-            self._returned += [(reached, piece.stop)] if reached < piece.stop else []
-            self.totals.batches += reached - piece.start
+        if lease := self._leases.get(worker, {}).pop(ticket, None):
+            reached = min(lease.stop, lease.start + batches)
+            self._returned += [(reached, lease.stop)] if reached < lease.stop else []
+            self.totals.batches += reached - lease.start
             self.totals.steps += steps
             self.totals.samples += samples
 
     def reclaim(self, is_gone: Callable[[str], bool]) -> None:
         for worker in [worker for worker in self._leases if is_gone(worker)]:
-            self._returned += [(piece.start, piece.stop) for piece in self._leases.pop(worker).values()]
+            self._returned += [(lease.start, lease.stop) for lease in self._leases.pop(worker).values()]
         self._returned.sort()
 
     def has_data(self, budget: int) -> bool:
@@ -74,5 +74,5 @@ class Ledger:
         return ledger
 
     def _owed(self) -> list[tuple[int, int]]:
-        leased = [(piece.start, piece.stop) for pieces in self._leases.values() for piece in pieces.values()]
+        leased = [(lease.start, lease.stop) for leases in self._leases.values() for lease in leases.values()]
         return self._returned + leased

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from easgd.wire.messages import Welcome
+from easgd.protocol.messages import Welcome
 
 logger = logging.getLogger("easgd")
 

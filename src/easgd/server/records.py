@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from easgd.board import show_job, show_result
-from easgd.curves import Curves
-from easgd.files import atomic_folder, write_text
-from easgd.summary import Summary
-from easgd.wire.messages import Plan
+from easgd.protocol.messages import Plan
+from easgd.reporting.board import show_job, show_result
+from easgd.reporting.curves import Curves
+from easgd.reporting.summary import Summary
+from easgd.util.files import atomic_folder, write_text
 
 logger = logging.getLogger("easgd")
 

@@ -6,13 +6,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from easgd.files import lock_folder
-from easgd.server.machine import Center
+from easgd.protocol import messages as m
+from easgd.reporting.summary import Summary
+from easgd.server.center import Center
 from easgd.server.members import Limits
 from easgd.server.records import FolderRecords
 from easgd.server.snapshots import Snapshots
-from easgd.summary import Summary
-from easgd.wire import messages as m
+from easgd.util.files import lock_folder
 
 logger = logging.getLogger("easgd")
 
@@ -93,7 +93,7 @@ class Service:
         return center.is_seeded, center.version, center.job and center.job.describe()
 
     def _snapshot(self) -> bool:
-        # The ledger is read before the center is copied, so the copy holds every piece that it counts as done.
+        # The ledger is read before the center is copied, so the copy holds every lease that it counts as done.
         with self._lock:
             state = self._center.state_dict(time.monotonic())
         return state is not None and self._snapshots.save(state)

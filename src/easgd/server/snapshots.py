@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from easgd.files import DamagedFileError, load_tensors, save_tensors
+from easgd.util.files import DamagedFileError, load_tensors, save_tensors
 
 logger = logging.getLogger("easgd")
 

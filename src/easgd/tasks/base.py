@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-Split = Literal["train", "val", "test"]
+from easgd.data.labels import Split as Split
 
 
 class Stateful(Protocol):

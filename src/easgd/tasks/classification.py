@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,26 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from easgd.console import warn_of_data
-from easgd.files import write_json
-from easgd.settings import require
+from easgd.data.labels import Targets
 from easgd.tasks.base import Split, Task
+from easgd.util.files import write_json
+from easgd.util.logs import warn_of_data
 
 logger = logging.getLogger("easgd")
 
 MAX_CONFUSION_CLASSES = 200
-
-
-def check_shares(val: float, test: float) -> None:
-    for name, share in (("val_share", val), ("test_share", test)):
-        require(0 <= share < 0.5, f"data.{name}", share, "at least 0 and below 0.5")
-
-
-@dataclass
-class Targets:
-    names: list[str]
-    values: dict[Split, Tensor]
-    """Class numbers (rows,), or for multi-label data, flags (rows, classes)."""
 
 
 def classification_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -120,7 +107,7 @@ class Classification(Task):
     def pictures(self, totals: Mapping[str, Tensor]) -> Mapping[str, Any]:
         if "confusion" not in totals:
             return {}
-        from easgd.pictures import confusion_figure  # matplotlib is slow to import
+        from easgd.reporting.pictures import confusion_figure  # matplotlib is slow to import
 
         return {"confusion": confusion_figure(totals["confusion"], self._names)}
 

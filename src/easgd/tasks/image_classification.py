@@ -10,16 +10,16 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from easgd.errors import UsageError
-from easgd.files import write_json
+from easgd.data.cache import cached
+from easgd.data.labels import Targets, check_shares, stratified_split
+from easgd.data.readers.images import listing, read_images
+from easgd.data.readers.source import Source
 from easgd.tasks.base import Split
-from easgd.tasks.cache import cached
-from easgd.tasks.classification import Classification, Targets, check_shares
-from easgd.tasks.convnet import ConvNet, ConvNetConfig
-from easgd.tasks.labels import stratified_split
-from easgd.tasks.reading.images import listing, read_images
-from easgd.tasks.reading.source import Source
-from easgd.wire.memory import digest_all
+from easgd.tasks.classification import Classification
+from easgd.tasks.models.convnet import ConvNet, ConvNetConfig
+from easgd.util.errors import UsageError
+from easgd.util.files import write_json
+from easgd.util.memory import digest_all
 
 MAX_PIXEL_BYTES = 8e9
 SPLIT_FOLDERS: dict[str, Split] = {

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from easgd.console import warn_of_data
-from easgd.errors import UsageError
-from easgd.files import write_json
+from easgd.data.readers.encoding import read_text
+from easgd.data.readers.source import Source
 from easgd.tasks.base import Split, Task
-from easgd.tasks.char_lstm import CharLSTM, CharLSTMConfig, encode
-from easgd.tasks.reading.encoding import read_text
-from easgd.tasks.reading.source import Source
+from easgd.tasks.models.char_lstm import CharLSTM, CharLSTMConfig, encode
+from easgd.util.errors import UsageError
+from easgd.util.files import write_json
+from easgd.util.logs import warn_of_data
 
 HELD_OUT_SHARE = 0.05
 MAX_FILE_BYTES = 500e6

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from easgd.errors import UsageError
-from easgd.extras import import_extra
-from easgd.settings import require
-from easgd.tasks.corpus import Corpus, TextData, prepare_once
+from easgd.data.corpus import Corpus, TextData, prepare_once
+from easgd.data.tokens import TokenRows, in_chunks
 from easgd.tasks.text_classification import TokenClassification
-from easgd.tasks.tokens import TokenRows, in_chunks
+from easgd.util.checks import require
+from easgd.util.errors import UsageError
+from easgd.util.extras import import_extra
 
 
 @dataclass

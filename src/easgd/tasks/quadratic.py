@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from easgd.settings import require
 from easgd.tasks.base import Split, Task
+from easgd.util.checks import require
 
 TRAINING_ROWS = 1000
 

@@ -11,16 +11,17 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from easgd.files import write_json, write_text
-from easgd.settings import require
+from easgd.data.corpus import Corpus, TextData, prepare_once
+from easgd.data.labels import Targets
+from easgd.data.readers.source import Source
+from easgd.data.tokens import PAD, TokenRows, count_words, train_tokenizer, word_tokenizer
+from easgd.data.vectors import MAX_VECTOR_BYTES, read_vectors
 from easgd.tasks.base import Split
-from easgd.tasks.classification import Classification, Targets
-from easgd.tasks.corpus import Corpus, TextData, prepare_once
-from easgd.tasks.lstm import LSTMClassifier, LSTMConfig
-from easgd.tasks.reading.source import Source
-from easgd.tasks.tokens import PAD, TokenRows, count_words, train_tokenizer, word_tokenizer
-from easgd.tasks.vectors import MAX_VECTOR_BYTES, read_vectors
-from easgd.wire.memory import digest_all
+from easgd.tasks.classification import Classification
+from easgd.tasks.models.lstm import LSTMClassifier, LSTMConfig
+from easgd.util.checks import require
+from easgd.util.files import write_json, write_text
+from easgd.util.memory import digest_all
 
 
 @dataclass

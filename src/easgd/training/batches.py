@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from easgd.errors import UsageError
 from easgd.tasks import Task
+from easgd.util.errors import UsageError
 
 
 def derive_seed(*parts: object) -> int:

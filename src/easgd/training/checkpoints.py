@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from easgd.errors import UsageError
-from easgd.exchange.peers import Peers
-from easgd.files import DamagedFileError, atomic_file, load_tensors, save_tensors, sync_folder
-from easgd.identity import identity_difference
-from easgd.training.process import on_every_rank
+from easgd.core.identity import identity_difference
+from easgd.exchange.collective.group import RankGroup
+from easgd.training.launch import on_every_rank
+from easgd.util.errors import UsageError
+from easgd.util.files import DamagedFileError, atomic_file, load_tensors, save_tensors, sync_folder
 
 logger = logging.getLogger("easgd")
 
@@ -58,20 +58,20 @@ class Resumed:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, peers: Peers, keep: int) -> None:
-        self._folder, self._peers, self._keep = folder, peers, keep
+    def __init__(self, folder: Path, ranks: RankGroup, keep: int) -> None:
+        self._folder, self._ranks, self._keep = folder, ranks, keep
         self._last = folder / "last.pt"
 
     def save(self, state: dict[str, Any], *, final: bool = False) -> bool:
         """A collective. When a disk fails it warns and returns False, and every earlier checkpoint stays."""
-        rank = self._peers.rank
+        rank = self._ranks.rank
         path = self._folder / Moment(state["step"], final).file_name(rank)
         pending, failure = path.with_name(f"{path.name}.pending"), None
         try:
             save_tensors(pending, self._stamped(state, final))
         except OSError as error:
-            failure = f"{self._peers.name(rank)} could not write to {self._folder}: {error}"
-        if failures := [failure for failure in self._peers.gather(failure, "saving a checkpoint") if failure]:
+            failure = f"{self._ranks.name(rank)} could not write to {self._folder}: {error}"
+        if failures := [failure for failure in self._ranks.gather(failure, "saving a checkpoint") if failure]:
             with suppress(OSError):
                 pending.unlink(missing_ok=True)
             logger.warning("No checkpoint at step %d; the earlier ones are kept. %s", state["step"], failures[0])
@@ -95,12 +95,12 @@ class Checkpoints:
 
     def resume(self, identity: dict[str, Any]) -> Resumed | None:
         """A collective: the state of one step for every rank, or None if the run is new."""
-        files = on_every_rank(self._peers, "looking for checkpoints", lambda: [*self._files(), *self._lone_last()])
-        listings = self._peers.gather([file.moment for file in files if not file.pending], "listing checkpoints")
+        files = on_every_rank(self._ranks, "looking for checkpoints", lambda: [*self._files(), *self._lone_last()])
+        listings = self._ranks.gather([file.moment for file in files if not file.pending], "listing checkpoints")
         moments = sorted({Moment(*moment) for listing in listings for moment in listing}, reverse=True)
         resumed = self._resume_exactly(files, moments) or self._resume_from_center(files, moments)
         if resumed is None:
-            if moments or any(self._peers.gather(self._last.exists(), "listing checkpoints")):
+            if moments or any(self._ranks.gather(self._last.exists(), "listing checkpoints")):
                 raise UsageError(f"every checkpoint in {self._folder} is damaged; move them away to start again")
             return None
 
@@ -110,16 +110,16 @@ class Checkpoints:
                     f"cannot resume from {self._folder}: {difference}. To train afresh, choose another run.dir"
                 )
 
-        on_every_rank(self._peers, "checking the checkpoint", check)
+        on_every_rank(self._ranks, "checking the checkpoint", check)
         self._tidy(files, Moment.of(resumed.state))
         return resumed
 
     def _resume_exactly(self, files: list[File], moments: list[Moment]) -> Resumed | None:
         """The newest step at which every rank has its own state, since the worker count last changed."""
         for moment in moments:
-            state = self._load([file for file in files if (file.moment, file.rank) == (moment, self._peers.rank)])
-            counts = self._peers.gather(state and state["workers"], "reading checkpoints")
-            if any(count not in (None, self._peers.size) for count in counts):
+            state = self._load([file for file in files if (file.moment, file.rank) == (moment, self._ranks.rank)])
+            counts = self._ranks.gather(state and state["workers"], "reading checkpoints")
+            if any(count not in (None, self._ranks.size) for count in counts):
                 break
             if state and all(counts):
                 if moment != moments[0]:
@@ -133,19 +133,19 @@ class Checkpoints:
 
     def _resume_from_center(self, files: list[File], moments: list[Moment]) -> Resumed | None:
         """The newest step of which any rank has any file: each one holds the center."""
-        rank = self._peers.rank
+        rank = self._ranks.rank
         for moment in moments:
             own = self._load([file for file in files if (file.moment, file.rank) == (moment, rank)])
             other = self._load([file for file in files if file.moment == moment and file.rank != rank and not own])
             state = own or other
-            holders = self._peers.gather(state is not None, "reading checkpoints")
+            holders = self._ranks.gather(state is not None, "reading checkpoints")
             if not any(holders):
                 continue
             if not all(holders):
                 stream = io.BytesIO()
                 if rank == holders.index(True):
                     torch.save(state, stream)
-                data = self._peers.broadcast_bytes(stream.getvalue(), holders.index(True))
+                data = self._ranks.broadcast_bytes(stream.getvalue(), holders.index(True))
                 state = state or torch.load(io.BytesIO(data), weights_only=True)
             assert state is not None
             return Resumed(state, own=own is not None)
@@ -162,7 +162,7 @@ class Checkpoints:
                     logger.warning("%s", error)
             return None
 
-        return on_every_rank(self._peers, "reading checkpoints", first_readable)
+        return on_every_rank(self._ranks, "reading checkpoints", first_readable)
 
     def _files(self) -> list[File]:
         matches = (NAME.fullmatch(path.name) for path in sorted(self._folder.glob("step-*")))
@@ -179,7 +179,7 @@ class Checkpoints:
 
     def _lone_last(self) -> list[File]:
         """`last.pt`, when it is no link to a step's file: it may be all that was copied to this machine."""
-        if self._peers.rank != 0 or not self._last.exists() or any(map(self._is_last, self._files())):
+        if self._ranks.rank != 0 or not self._last.exists() or any(map(self._is_last, self._files())):
             return []
         try:
             return [File(self._last, Moment.of(load_tensors(self._last, FORMAT_VERSION)), rank=0)]
@@ -202,9 +202,9 @@ class Checkpoints:
                     file.path.replace(file.path.with_name(f"{file.path.name}.unused"))
         for scratch in self._folder.glob(".step-*.tmp"):
             scratch.unlink(missing_ok=True)
-        self._peers.gather(None, "tidying checkpoints")
+        self._ranks.gather(None, "tidying checkpoints")
         newest = self._folder / moment.file_name(0)
-        if self._peers.rank == 0 and newest.exists():
+        if self._ranks.rank == 0 and newest.exists():
             self._point_last_at(newest)
 
     def _point_last_at(self, path: Path) -> None:
@@ -219,4 +219,4 @@ class Checkpoints:
                 shutil.copyfileobj(source, target)
 
     def _stamped(self, state: dict[str, Any], final: bool) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "workers": self._peers.size, "final": final, **state}
+        return {"format_version": FORMAT_VERSION, "workers": self._ranks.size, "final": final, **state}

@@ -10,15 +10,14 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from easgd.best import Criterion
-from easgd.errors import UsageError
-from easgd.exchange.server_route import check_worker_id
-from easgd.period import Period
-from easgd.rule import choose_coupling
+from easgd.core.codec import Codec
+from easgd.core.period import Period
+from easgd.core.rule import choose_coupling
+from easgd.exchange.client.connector import check_worker_id
+from easgd.protocol.security import Address
 from easgd.server.members import Limits
-from easgd.settings import require, require_one_of
-from easgd.wire.codec import Codec
-from easgd.wire.security import Address
+from easgd.util.checks import require, require_one_of
+from easgd.util.errors import UsageError
 
 
 def _positive(section: str, config: object, *names: str) -> None:
@@ -146,9 +145,10 @@ class EvalConfig:
         _positive("eval", self, "every_epochs", "batch_size", "patience")
         require_one_of("eval.goal", self.goal, ["auto", "min", "max"])
 
-    def criterion(self) -> Criterion:
+    @property
+    def maximize(self) -> bool:
         is_a_cost = any(word in self.metric for word in ("loss", "error", "perplexity"))
-        return Criterion(self.metric, self.goal == "max" or (self.goal == "auto" and not is_a_cost), self.patience)
+        return self.goal == "max" or (self.goal == "auto" and not is_a_cost)
 
 
 @dataclass

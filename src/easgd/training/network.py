@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import torch.distributed as dist
 
-from easgd.errors import ExchangeError, UsageError
+from easgd.util.errors import ExchangeError, UsageError
 
 logger = logging.getLogger("easgd")
 

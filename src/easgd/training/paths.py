@@ -6,24 +6,24 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from easgd.board import show_picture
-from easgd.curves import Curves
-from easgd.exchange.peers import Peers
-from easgd.files import save_tensors
+from easgd.exchange.collective.group import RankGroup
+from easgd.reporting.board import show_picture
+from easgd.reporting.curves import Curves
 from easgd.training.worker import Worker
+from easgd.util.files import save_tensors
 
 logger = logging.getLogger("easgd")
 
 PATHS_FORMAT = 1
 
 
-def save_paths(worker: Worker, peers: Peers, folder: Path) -> None:
+def save_paths(worker: Worker, ranks: RankGroup, folder: Path) -> None:
     """A collective, if the run records its paths."""
     if worker.recorder is None:
         return
     own = worker.recorder.paths()
-    shares = peers.gather({name: path.tolist() for name, path in own.items()}, "gathering the paths")
-    if peers.rank:
+    shares = ranks.gather({name: path.tolist() for name, path in own.items()}, "gathering the paths")
+    if ranks.rank:
         return
     paths = [{name: torch.tensor(path, dtype=own[name].dtype) for name, path in share.items()} for share in shares]
     save_tensors(folder / "paths.pt", {"format_version": PATHS_FORMAT, "workers": paths})
@@ -32,7 +32,7 @@ def save_paths(worker: Worker, peers: Peers, folder: Path) -> None:
         and worker.task.size("val")
         and (paths := [path for path in paths if len(path["steps"])])
     ):
-        from easgd.pictures import paths_figure  # matplotlib is slow to import
+        from easgd.reporting.pictures import paths_figure  # matplotlib is slow to import
 
         rows = torch.arange(min(worker.task.size("val"), worker.config.eval.batch_size))
 

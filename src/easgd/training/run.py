@@ -7,21 +7,21 @@ from dataclasses import asdict
 import torch
 import torch.distributed as dist
 
-from easgd.console import log_to_file
-from easgd.errors import UsageError
-from easgd.exchange.peers import Peers
-from easgd.files import lock_folder, write_text
-from easgd.identity import identity_difference
-from easgd.settings import require_one_of
-from easgd.signals import StopRequest
+from easgd.core.identity import identity_difference
+from easgd.exchange.collective.group import RankGroup
 from easgd.tasks import Task
 from easgd.training.config import Config
-from easgd.training.lockstep import LockstepJob
+from easgd.training.jobs.synchronous import SynchronousJob
+from easgd.training.launch import Launch, choose_device, exchange_group, join_job, on_every_rank
 from easgd.training.paths import save_paths
-from easgd.training.process import Launch, choose_device, exchange_group, join_job, on_every_rank
 from easgd.training.progress import Progress
 from easgd.training.server_runs import run_dialling, run_hosted
 from easgd.training.worker import Worker
+from easgd.util.checks import require_one_of
+from easgd.util.errors import UsageError
+from easgd.util.files import lock_folder, write_text
+from easgd.util.logs import log_to_file
+from easgd.util.signals import StopRequest
 
 logger = logging.getLogger("easgd")
 
@@ -40,32 +40,32 @@ def run(config: Config, build_task: Callable[[], Task], launch: Launch) -> int:
     progress = Progress(visible=launch.local_rank == 0)
     if exchange.address:
         return run_dialling(worker, folder, progress)
-    peers = join_job(launch, exchange.timeout)
-    _check_same_job(worker, peers)
-    lock = on_every_rank(peers, "locking run.dir", lambda: lock_folder(folder, worker.name, LOCK_WAIT_SECONDS))
+    ranks = join_job(launch, exchange.timeout)
+    _check_same_job(worker, ranks)
+    lock = on_every_rank(ranks, "locking run.dir", lambda: lock_folder(folder, worker.name, LOCK_WAIT_SECONDS))
     try:
         log_to_file(folder / "logs" / f"rank-{launch.rank}.log")
-        group = exchange_group(peers, device) if exchange.kind == "allreduce" else None
+        group = exchange_group(ranks, device) if exchange.kind == "allreduce" else None
         how = f"{device.type}, {exchange.kind} over {'NCCL' if group else 'Gloo'}, tau={config.easgd.tau}"
         logger.info(
-            "Training %s weights on %d worker(s) (%s) in %s", f"{worker.layout.size:,}", peers.size, how, folder
+            "Training %s weights on %d worker(s) (%s) in %s", f"{worker.layout.size:,}", ranks.size, how, folder
         )
         if exchange.kind == "server":
-            return run_hosted(worker, peers, folder, progress)
+            return run_hosted(worker, ranks, folder, progress)
         worker.couple(process_group=group, timeout=exchange.timeout)
-        return _run_lockstep(worker, peers, progress)
+        return _run_lockstep(worker, ranks, progress)
     finally:
         lock.release()
 
 
-def _run_lockstep(worker: Worker, peers: Peers, progress: Progress) -> int:
+def _run_lockstep(worker: Worker, ranks: RankGroup, progress: Progress) -> int:
     config = worker.config
-    job = LockstepJob(worker, peers, config.run_dir(), progress)
-    if peers.rank == 0 and (job.has_work() or not (config.run_dir() / "config.yaml").exists()):
+    job = SynchronousJob(worker, ranks, config.run_dir(), progress)
+    if ranks.rank == 0 and (job.has_work() or not (config.run_dir() / "config.yaml").exists()):
         write_text(config.run_dir() / "config.yaml", config.to_yaml())
     stop = StopRequest()
     summary = job.run(stop)
-    save_paths(worker, peers, config.run_dir())
+    save_paths(worker, ranks, config.run_dir())
     logger.info("%s", summary.describe(config.run_dir()))
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -79,14 +79,14 @@ def _check_metric(worker: Worker) -> None:
         require_one_of("eval.metric", worker.config.eval.metric, list(worker.task.metrics(totals, rows)))
 
 
-def _check_same_job(worker: Worker, peers: Peers) -> None:
+def _check_same_job(worker: Worker, ranks: RankGroup) -> None:
     """Ranks whose settings differ would not meet at the same steps."""
     config = worker.config
     shared = config.result_settings() | {f"checkpoint.{k}": v for k, v in asdict(config.checkpoint).items()}
     shared["log.paths_every_steps"] = config.log.paths_every_steps
     # A file may have another path on each node; the data's fingerprint speaks for its content.
     shared = {key: value for key, value in shared.items() if not key.startswith("data.")}
-    identities = peers.gather(worker.identity() | {"settings": shared}, "comparing settings")
+    identities = ranks.gather(worker.identity() | {"settings": shared}, "comparing settings")
     for rank, identity in enumerate(identities):
-        if difference := identity_difference(identities[0], identity, peers.name(0), peers.name(rank)):
+        if difference := identity_difference(identities[0], identity, ranks.name(0), ranks.name(rank)):
             raise UsageError(f"the ranks were not given the same job: {difference}")

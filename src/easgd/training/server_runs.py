@@ -7,27 +7,28 @@ from pathlib import Path
 import torch.distributed as dist
 from filelock import FileLock
 
-from easgd.console import log_to_file
-from easgd.errors import ExchangeError, UsageError
-from easgd.exchange.courier import Courier
-from easgd.exchange.links import GlooLink, Link, LocalLink
-from easgd.exchange.peers import Peers
-from easgd.exchange.server_route import new_worker_id
-from easgd.exchange.session import Session
-from easgd.exchange.zmq_link import ZmqLink
-from easgd.files import lock_folder, write_text
+from easgd.exchange.client.connector import new_worker_id
+from easgd.exchange.client.session import Session
+from easgd.exchange.client.thread import ClientThread
+from easgd.exchange.collective.group import RankGroup
+from easgd.protocol.links import GlooLink, Link, LocalLink
+from easgd.protocol.messages import Frames
+from easgd.protocol.security import Address, Keys
+from easgd.protocol.zmq_link import ZmqLink
+from easgd.reporting.summary import Summary
 from easgd.server.gloo_front import GlooFront
 from easgd.server.members import Limits
 from easgd.server.service import Service
-from easgd.signals import StopRequest
-from easgd.summary import Summary
-from easgd.training.leased import LeasedJob, job_identity, proposed_plan
+from easgd.training.jobs.leased import LeasedJob, job_identity
+from easgd.training.jobs.plan import proposed_plan
+from easgd.training.launch import on_every_rank, pair_groups
 from easgd.training.paths import save_paths
-from easgd.training.process import on_every_rank, pair_groups
 from easgd.training.progress import Progress
 from easgd.training.worker import Worker
-from easgd.wire.messages import Frames
-from easgd.wire.security import Address, Keys
+from easgd.util.errors import ExchangeError, UsageError
+from easgd.util.files import lock_folder, write_text
+from easgd.util.logs import log_to_file
+from easgd.util.signals import StopRequest
 
 logger = logging.getLogger("easgd")
 
@@ -35,20 +36,20 @@ logger = logging.getLogger("easgd")
 GOODBYE_SECONDS = 12.0
 
 
-def run_hosted(worker: Worker, peers: Peers, folder: Path, progress: Progress) -> int:
-    exchange, groups = worker.config.exchange, pair_groups(peers)
+def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progress) -> int:
+    exchange, groups = worker.config.exchange, pair_groups(ranks)
     service: Service | None = None
 
     def answer(frames: Frames) -> Frames:
         assert service is not None
         return service.answer(frames)
 
-    link: Link = LocalLink(answer) if peers.rank == 0 else GlooLink(groups[peers.rank])
-    courier = Courier(Session(link, worker.name, exchange.timeout))
-    checkpoints = folder / "checkpoints" / (worker.name if peers.rank else "")
-    job = on_every_rank(peers, "reading checkpoints", lambda: LeasedJob(worker, courier, checkpoints, progress))
-    if peers.rank == 0:
-        service = Service(folder, Limits(exchange.lost_after, exchange.absence, max_workers=peers.size))
+    link: Link = LocalLink(answer) if ranks.rank == 0 else GlooLink(groups[ranks.rank])
+    client = ClientThread(Session(link, worker.name, exchange.timeout))
+    checkpoints = folder / "checkpoints" / (worker.name if ranks.rank else "")
+    job = on_every_rank(ranks, "reading checkpoints", lambda: LeasedJob(worker, client, checkpoints, progress))
+    if ranks.rank == 0:
+        service = Service(folder, Limits(exchange.lost_after, exchange.absence, max_workers=ranks.size))
         service.replan(job_identity(worker), proposed_plan(worker))
         front = GlooFront(service, groups)
     stop, everyone_left = StopRequest(), True
@@ -56,14 +57,14 @@ def run_hosted(worker: Worker, peers: Peers, folder: Path, progress: Progress) -
         job.join()
         summary = job.run(stop)
     finally:
-        courier.close()
+        client.close()
         if service:
             service.ask_workers_to_stop()
             everyone_left = front.wait_for_goodbyes(GOODBYE_SECONDS)
             summary = service.close()
     if summary:
         if summary.succeeded and everyone_left:
-            save_paths(worker, peers, folder)
+            save_paths(worker, ranks, folder)
         logger.info("%s", summary.describe(folder))
     if everyone_left and dist.is_initialized():
         dist.destroy_process_group()
@@ -79,16 +80,16 @@ def run_dialling(worker: Worker, folder: Path, progress: Progress) -> int:
         worker.reseed()
         own = folder / "workers" / worker.name
         log_to_file(own / "logs" / "worker.log")
-        courier = Courier(Session(link, worker.name, exchange.timeout))
-        cleanup.callback(courier.close)
-        job = LeasedJob(worker, courier, own / "checkpoints", progress)
+        client = ClientThread(Session(link, worker.name, exchange.timeout))
+        cleanup.callback(client.close)
+        job = LeasedJob(worker, client, own / "checkpoints", progress)
         write_text(own / "config.yaml", worker.config.to_yaml())
         logger.info("%s (%s, in %s) is joining %s", worker.name, worker.device.type, own, link.name)
         job.join()
         stop = StopRequest()
         steps_before = worker.counts.steps
         summary = job.run(stop)
-        save_paths(worker, Peers(None, exchange.timeout, alone=True), own)
+        save_paths(worker, RankGroup(None, exchange.timeout, alone=True), own)
     if summary and worker.counts.steps == steps_before:
         logger.warning("This center's job had no data left. A new job needs a center with another --dir.")
     if summary is None:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from easgd.errors import UsageError
+from easgd.core.layout import plain_name
 from easgd.tasks import Stateful
-from easgd.wire.layout import plain_name
+from easgd.util.errors import UsageError
 
 RESERVED = ("format_version", "center", "step", "final", "workers", "identity", "settings")
 PLAIN_TYPES = (type(None), bool, int, float, str, bytes, torch.dtype)

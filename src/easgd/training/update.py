@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from easgd.gradients import clip_grad_norm_, gradient_values
-from easgd.local import LookaheadSGD
+from easgd.optim.gradients import clip_grad_norm_, gradient_values
+from easgd.optim.local import LookaheadSGD
 from easgd.training.config import GradientConfig, OptimizerConfig, ScheduleConfig
 
 

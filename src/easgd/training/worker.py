@@ -12,16 +12,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from easgd import __version__
-from easgd.files import write_json
-from easgd.optimizer import ElasticOptimizer
-from easgd.recorder import Recorder
-from easgd.settings import require
+from easgd.core.layout import Layout, manifest_of, named_parameters
+from easgd.optim.optimizer import ElasticOptimizer
+from easgd.optim.recorder import Recorder
 from easgd.tasks import Split, Task
 from easgd.training.batches import BatchStream, derive_seed, to_device
 from easgd.training.config import Config
 from easgd.training.states import Fields, RandomState, States, Weights, portable
 from easgd.training.update import GradientShaper, local_optimizer, rate_factor
-from easgd.wire.layout import Layout, manifest_of, named_parameters
+from easgd.util.checks import require
+from easgd.util.files import write_json
 
 logger = logging.getLogger("easgd")
 
@@ -75,9 +75,9 @@ class Worker:
         for state_name, component in task.states().items():
             self.states.register(state_name, component)
 
-    def couple(self, **route: Any) -> None:
-        """Tie the local optimizer to a center. `route` is how `ElasticOptimizer` reaches it."""
-        self.optimizer = TrainerOptimizer(self.local, **vars(self.config.easgd), model=self.model, **route)
+    def couple(self, **connector: Any) -> None:
+        """Tie the local optimizer to a center. `connector` is how `ElasticOptimizer` reaches it."""
+        self.optimizer = TrainerOptimizer(self.local, **vars(self.config.easgd), model=self.model, **connector)
         self.states.register("optimizer", self.optimizer)
         if every := self.config.log.paths_every_steps:
             limit = f"null for a model of more than {MAX_RECORDED_WEIGHTS:,} weights"

@@ -1,0 +1,1 @@
+"""What the commands share: the console, errors as exit codes, and Hydra."""

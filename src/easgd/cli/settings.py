@@ -1,0 +1,122 @@
+"""From Hydra overrides on a command line to checked settings."""
+
+import difflib
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import Any, TypeVar, cast, get_type_hints
+
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException
+from hydra.utils import get_object
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
+
+from easgd.tasks import Task
+from easgd.training.config import Config
+from easgd.util.errors import UsageError
+
+T = TypeVar("T")
+
+TEXT_KEYS = {
+    "run.dir",
+    *(f"data.{key}" for key in ("train", "val", "test", "vectors", "text_column", "label_column", "sheet")),
+    *(f"data.{key}" for key in ("separator", "label_separator", "positive_label")),
+}
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the configs inside the package; a checkout has them at its top.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
+
+
+def load(overrides: Sequence[str], config_dir: Path | None = None) -> tuple[Config, Callable[[], Task]]:
+    """Compose and check the settings. The task comes back unbuilt, because reading its data takes time."""
+    tree = _compose(overrides, config_dir)
+    config = _checked(Config, tree, "")
+    arguments = dict(config.task)
+    if not (target := arguments.pop("_target_", None)):
+        known = ", ".join(sorted(path.stem for path in (CONFIGS / "experiment").glob("*.yaml")))
+        raise UsageError(f"no task is chosen; add +experiment=NAME, where NAME is one of: {known}")
+    try:
+        task_class = get_object(target)
+    except (ImportError, ValueError) as error:
+        hint = "it is MODULE.CLASS, with the module in the working directory or on PYTHONPATH"
+        raise UsageError(f"task._target_={target} cannot be imported ({error.__cause__ or error}); {hint}") from None
+    signature = inspect.signature(task_class)
+    types = get_type_hints(task_class.__init__ if isinstance(task_class, type) else task_class)  # type: ignore[misc]
+    for section in ("model", "data"):
+        values = getattr(config, section)
+        if section in signature.parameters and is_dataclass(types.get(section)):
+            arguments[section] = _checked(types[section], values, f"{section}.")
+            setattr(config, section, asdict(arguments[section]))
+        elif section in signature.parameters:
+            arguments[section] = values
+        elif values:
+            raise UsageError(f"{section}.{next(iter(values))} is set, but {target} takes no `{section}` argument")
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise UsageError(f"the keys under `task` do not suit {target}: {error}") from None
+    return config, lambda: cast(Task, task_class(**arguments))
+
+
+def _compose(overrides: Sequence[str], config_dir: Path | None) -> DictConfig:
+    if config_dir is not None and not config_dir.is_dir():
+        raise UsageError(f"--config-dir {config_dir} is not a folder")
+    overrides = list(map(_literal, overrides))
+    search = [f"hydra.searchpath=[{json.dumps(f'file://{config_dir.resolve()}')}]"] if config_dir else []
+    with initialize_config_dir(str(CONFIGS), version_base="1.3"):
+        try:
+            tree = compose("config", [*overrides, *search], return_hydra_config=True)
+        except MissingConfigException as error:
+            options = f"; choose from {', '.join(error.options)}" if error.options else ""
+            if str(error.missing_cfg_file).startswith("experiment/"):
+                options += "; or give --config-dir DIR, for DIR/experiment/NAME.yaml"
+            raise UsageError(f"there is no config named {error.missing_cfg_file}{options}") from None
+        except (HydraException, OmegaConfBaseException) as error:
+            if not (unknown := re.match(r"Could not override '([^']+)'", str(error))):
+                raise UsageError(f"cannot read the settings: {' '.join(str(error).splitlines()[:2])}") from None
+            if unknown[1] == "exchange.address":
+                raise UsageError("exchange.address must be given together with exchange=server") from None
+            if unknown[1] == "experiment":
+                raise UsageError("an experiment is added with a plus sign: +experiment=NAME") from None
+            groups = [override for override in overrides if re.match(r"\+?(experiment|exchange)=", override)]
+            raise _unknown(unknown[1], _keys(compose("config", [*groups, *search]))) from None
+    if "experiment" in tree:
+        raise UsageError("the experiment's file must begin with the line: # @package _global_")
+    tree.run.name = tree.run.name or tree.hydra.runtime.choices.get("experiment") or "run"
+    return OmegaConf.masked_copy(tree, [str(key) for key in tree if key != "hydra"])
+
+
+def _literal(override: str) -> str:
+    """Names of files, columns and labels are text as typed, where Hydra would parse them or refuse their letters."""
+    key, _, value = override.partition("=")
+    if key not in TEXT_KEYS or value in ("null", "") or value.startswith(("'", '"', "[", "{")) or "${" in value:
+        return override
+    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+
+
+def _checked(schema: type[T], values: DictConfig | dict[str, Any], prefix: str) -> T:
+    """`values` as a dataclass, whose own checks then run."""
+    try:
+        return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))
+    except ConfigKeyError as error:
+        key = f"{prefix}{error.full_key}"
+        section = key.removesuffix(str(error.key))
+        raise _unknown(key, [section + name for name in get_type_hints(error.object_type)]) from None
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{prefix}{error.full_key}: {str(error).splitlines()[0]}") from None
+
+
+def _keys(tree: DictConfig, prefix: str = "") -> Iterable[str]:
+    for key, value in tree.items_ex(resolve=False):
+        yield from _keys(value, f"{prefix}{key!s}.") if isinstance(value, DictConfig) else [f"{prefix}{key!s}"]
+
+
+def _unknown(key: str, known: Iterable[str]) -> UsageError:
+    keys = list(known)
+    close = [name for name in keys if name.endswith(f".{key}")] or difflib.get_close_matches(key, keys, n=1)
+    return UsageError(f"{key} is not a setting; " + (f"did you mean {close[0]}?" if close else "--cfg lists them all"))

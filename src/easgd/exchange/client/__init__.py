@@ -1,0 +1,1 @@
+"""The exchange with a center server."""

@@ -1,0 +1,139 @@
+"""A worker's share of a job: what the training thread and the link's thread hand each other."""
+
+import threading
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from easgd.protocol import messages as m
+
+MAX_POINTS = 256
+
+
+@dataclass
+class _HeldLease:
+    granted: m.Lease
+    session: int
+    taken: int = 0
+    batches: int = 0
+    steps: int = 0
+    samples: int = 0
+
+    @property
+    def left(self) -> int:
+        return self.granted.stop - self.granted.start - self.taken
+
+    def trained(self) -> tuple[int, int, int, int]:
+        return self.granted.ticket, self.batches, self.steps, self.samples
+
+
+class LeaseQueue:
+    """A lease counts as done once it has been trained on and a later exchange has reached the center."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.reply: m.ReportReply | None = None
+        self.activity: m.Activity = "training"
+        self.lease_size = 1
+        self._points: deque[tuple[int, dict[str, float]]] = deque(maxlen=MAX_POINTS)
+        self.begin_session(0)
+
+    def begin_session(self, session: int) -> None:
+        """The center has taken back everything that was leased before."""
+        with self.changed:
+            self._session, self._newest_ticket = session, 0
+            self._waiting: deque[_HeldLease] = deque()
+            self._current: _HeldLease | None = None
+            self._trained: list[_HeldLease] = []
+            self._done: list[_HeldLease] = []
+            self._eval_task: m.EvalTask | None = None
+            self._evaluation: tuple[int, dict[str, float]] | None = None
+            self._answered = 0
+            self.exhausted = False
+            """The center had no data for this worker when last asked."""
+
+    def take(self, batches: int) -> tuple[range, int] | None:
+        """Up to that many batches for one step, and the job's position at the first."""
+        with self.changed:
+            if not self._waiting:
+                return None
+            lease = self._current = self._waiting[0]
+            first, position = lease.granted.start + lease.taken, lease.granted.position + lease.taken
+            lease.taken += min(batches, lease.left)
+            if not lease.left:
+                self._waiting.popleft()
+            return range(first, lease.granted.start + lease.taken), position
+
+    def note_trained(self, samples: int) -> None:
+        """The step on the batches last taken has ended."""
+        with self.changed:
+            if lease := self._current:
+                lease.batches, lease.steps, lease.samples = lease.taken, lease.steps + 1, lease.samples + samples
+                self._current = None
+                if not lease.left:
+                    self._trained.append(lease)
+
+    def is_low(self) -> bool:
+        with self.changed:
+            return 2 * sum(lease.left for lease in self._waiting) <= self.lease_size
+
+    def needs_exchange(self) -> bool:
+        return bool(self._trained)
+
+    def cover(self) -> list[_HeldLease]:
+        """The leases whose training is in the exchange that is being sent. Pass them to `confirm`."""
+        with self.changed:
+            covered, self._trained = self._trained, []
+            return covered
+
+    def confirm(self, covered: list[_HeldLease]) -> None:
+        with self.changed:
+            self._done += [lease for lease in covered if lease.session == self._session]
+
+    def spent(self) -> list[tuple[int, int, int, int]]:
+        """All that has been trained on and not yet reported."""
+        with self.changed:
+            leases = [*self._done, *self._trained, *self._waiting, *filter(None, [self._current])]
+            return [lease.trained() for lease in leases if lease.batches]
+
+    def eval_task(self) -> tuple[m.EvalTask, int] | None:
+        """The evaluation that this worker owes, and the session that it belongs to."""
+        with self.changed:
+            return (
+                (self._eval_task, self._session)
+                if self._eval_task and self._eval_task.ticket > self._answered
+                else None
+            )
+
+    def answer(self, eval_task: m.EvalTask, session: int, metrics: dict[str, float]) -> None:
+        with self.changed:
+            if session == self._session:
+                self._answered, self._evaluation = eval_task.ticket, (eval_task.ticket, m.finite(metrics))
+
+    def add_point(self, position: int, figures: dict[str, float]) -> None:
+        with self.changed:
+            self._points.append((position, m.finite(figures)))
+
+    def compose(self) -> dict[str, Any]:
+        """The job's fields of a `Report`."""
+        with self.changed:
+            fields = {
+                "activity": self.activity,
+                "want": self.lease_size if self.is_low() else 0,
+                "newest_ticket": self._newest_ticket,
+                "done": [lease.trained() for lease in self._done],
+                "points": list(self._points),
+                "evaluation": self._evaluation,
+            }
+            self._done, self._evaluation = [], None  # the report is retried until it arrives, or the session ends
+            self._points.clear()
+            return fields
+
+    def absorb(self, report: m.Report, reply: m.ReportReply) -> None:
+        with self.changed:
+            for granted in reply.leases:
+                self._waiting.append(_HeldLease(granted, self._session))
+                self._newest_ticket = max(self._newest_ticket, granted.ticket)
+            self.reply, self._eval_task = reply, reply.eval_task
+            self.exhausted = bool(report.want) and not reply.leases
+            self.changed.notify_all()

@@ -1,0 +1,1 @@
+"""The exchange by all-reduce, in which every rank holds the center."""

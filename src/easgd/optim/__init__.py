@@ -1,0 +1,1 @@
+"""The public optimizers, where in a step each rule exchanges, and the local step."""

@@ -1,0 +1,154 @@
+"""A worker's own step between exchanges: the paper's momentum SGD, and driving any other optimizer."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from easgd.core import rule
+from easgd.optim.gradients import gradient_values
+from easgd.util.errors import UsageError
+
+Closure = Callable[[], Any]
+
+
+class LookaheadSGD(Optimizer):
+    """Nesterov momentum as the paper writes it. The parameters are ahead of x by the state `lead`."""
+
+    _step_supports_amp_scaling = True
+
+    def __init__(self, params: ParamsT, lr: float, momentum: float = 0.0, weight_decay: float = 0.0) -> None:
+        if not lr >= 0:
+            raise UsageError(f"lr={lr!r} must not be negative")
+        if not 0 <= momentum < 1:
+            raise UsageError(f"momentum={momentum!r} must be at least 0 and below 1")
+        if not weight_decay >= 0:
+            raise UsageError(f"weight_decay={weight_decay!r} must not be negative")
+        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Stock SGD's buffer is a sum of gradients, where ours is a distance.
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if (buffer := self.state.get(parameter, {}).pop("momentum_buffer", None)) is not None:
+                    self.state[parameter]["lead"] = -group["lr"] * group["momentum"] * buffer.to_dense()
+
+    def lead(self, parameter: Tensor) -> Tensor | None:
+        lead: Tensor | None = self.state.get(parameter, {}).get("lead")
+        return lead
+
+    @torch.no_grad()
+    def step(self, closure: Closure | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        found_inf: Any = getattr(self, "found_inf", None)
+        for group in self.param_groups:
+            points = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if not points:
+                continue
+            _unscale_(points, getattr(self, "grad_scale", None))
+            leads = []
+            # A schedule may take the momentum to zero, and the last lead must still be paid back.
+            if group["momentum"] or any(self.lead(point) is not None for point in points):
+                for point in points:
+                    if self.lead(point) is None:
+                        self.state[point]["lead"] = torch.zeros_like(point)
+                    leads.append(self.state[point]["lead"])
+            # A step that `GradScaler` wants skipped is undone on the device: asking first would wait for it.
+            undo = [(tensor, tensor.clone()) for tensor in points + leads] if found_inf is not None else []
+            rule.momentum_step_(
+                points,
+                [point.grad for point in points],
+                leads,
+                lr=float(group["lr"]),
+                momentum=group["momentum"],
+                weight_decay=group["weight_decay"],
+            )
+            for tensor, before in undo:
+                torch.where(found_inf.to(tensor.device) != 0, before, tensor, out=tensor)
+        return loss
+
+
+def _unscale_(parameters: Iterable[Tensor], grad_scale: Tensor | None) -> None:
+    if grad_scale is not None and (values := gradient_values(parameters)):
+        torch._foreach_div_(values, grad_scale.to(values[0].device))
+
+
+class LocalStep:
+    """Drives the wrapped optimizer, and makes up for what stock optimizers lack."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self._builds_state_lazily = not optimizer.state
+
+    def parameters(self) -> Iterator[Tensor]:
+        for group in self.optimizer.param_groups:
+            yield from group["params"]
+
+    def leads(self, tensors: list[Tensor]) -> list[Tensor | None]:
+        """How far each tensor sits ahead of the rule's x."""
+        if isinstance(self.optimizer, LookaheadSGD):
+            return [self.optimizer.lead(tensor) for tensor in tensors]
+        return [None] * len(tensors)
+
+    def forget(self) -> None:
+        """Drop the momentum and gradients of weights that have just been replaced."""
+        self.optimizer.zero_grad()
+        if self._builds_state_lazily:
+            self.optimizer.state.clear()
+            return
+        for state in self.optimizer.state.values():
+            for value in state.values():
+                if isinstance(value, Tensor):
+                    value.zero_()
+
+    def __call__(self, closure: Closure | None, grad_scale: Tensor | None, found_inf: Tensor | None) -> Any:
+        """Step once. `grad_scale` and `found_inf` are what a `GradScaler` left for this step, if any."""
+        if found_inf is None:
+            return self._step(closure)
+        if getattr(self.optimizer, "_step_supports_amp_scaling", False):
+            vars(self.optimizer).update(grad_scale=grad_scale, found_inf=found_inf)
+            try:
+                return self._step(closure)
+            finally:
+                del vars(self.optimizer)["grad_scale"], vars(self.optimizer)["found_inf"]
+        if found_inf.item():
+            return None
+        _unscale_(self.parameters(), grad_scale)
+        return self._step(closure)
+
+    def _step(self, closure: Closure | None) -> Any:
+        sparse: dict[Tensor, Tensor] = {}
+
+        def densify() -> None:
+            for group in self.optimizer.param_groups:
+                if not self._takes_sparse_gradients(group):
+                    for parameter in group["params"]:
+                        if parameter.grad is not None and parameter.grad.is_sparse:
+                            sparse[parameter], parameter.grad = parameter.grad, parameter.grad.to_dense()
+
+        def dense_closure() -> Any:
+            loss = closure() if closure else None
+            densify()
+            return loss
+
+        try:
+            if closure:
+                return self.optimizer.step(dense_closure)
+            densify()
+            return self.optimizer.step()
+        finally:
+            for parameter, gradient in sparse.items():
+                parameter.grad = gradient
+
+    def _takes_sparse_gradients(self, group: dict[str, Any]) -> bool:
+        if isinstance(self.optimizer, LookaheadSGD | torch.optim.SparseAdam):
+            return True
+        # With momentum, stock SGD keeps a sparse buffer that grows without end; with the others it raises.
+        return isinstance(self.optimizer, torch.optim.SGD | torch.optim.Adagrad) and not any(
+            group.get(option) for option in ("momentum", "weight_decay", "fused")
+        )

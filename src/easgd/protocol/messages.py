@@ -1,0 +1,286 @@
+"""What a worker and the center say to each other.
+
+A message is a header frame, `easgd/<version> <JSON>`, and for some kinds a frame of raw values. Every field is
+typed and bounded here, so that the center's logic meets only well-formed requests. Nothing is unpickled.
+"""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from easgd.core.codec import Wire
+
+VERSION = 1
+CHUNK_VALUES = 2**19
+"""A model travels in leases of this many values, so that no worker holds the center up for long."""
+MAX_FRAME_BYTES = 10 * CHUNK_VALUES
+MAX_SEALED_BYTES = MAX_FRAME_BYTES + 64
+"""ZeroMQ measures a frame with what CURVE adds to it."""
+MAX_WINDOW = 4
+"""The most requests that one worker has in flight."""
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+_SEGMENT = r"\.?[A-Za-z0-9_][A-Za-z0-9._-]{0,127}"
+FILE_PATTERN = rf"{_SEGMENT}(/{_SEGMENT}){{0,3}}"
+
+_PREFIX = f"easgd/{VERSION} ".encode()
+
+Buffer = bytes | memoryview
+Frames = Sequence[Buffer]
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Positive = Annotated[int, Meta(ge=1, le=2**53)]
+Amount = Annotated[float, Meta(ge=0)]
+Name = Annotated[str, Meta(pattern=rf"\A{NAME_PATTERN}\Z")]
+Label = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]{0,512}\Z")]
+FileName = Annotated[str, Meta(pattern=rf"\A{FILE_PATTERN}\Z")]
+Figures = Annotated[dict[Label, float], Meta(max_length=4096)]
+Settings = Annotated[dict[Label, Label], Meta(max_length=1024)]
+Source = Literal["center", "latest", "candidate", "best"]
+"""The first two are the same values, but only fetching the first is a sign of training."""
+Trained = Annotated[list[tuple[Count, Count, Count, Count]], Meta(max_length=4096)]
+"""For each lease: its ticket, and the batches, steps and samples of it that were trained on."""
+Start = Literal["seed", "adopt", "keep"]
+"""What a joining worker does: give the center its weights, take the center's, or go on with its own."""
+Activity = Literal["training", "evaluating", "waiting"]
+
+
+class ProtocolError(Exception):
+    pass
+
+
+class Identity(Struct, frozen=True):
+    """What all workers of a center must share."""
+
+    weights: Annotated[list[tuple[Label, Annotated[list[Count], Meta(max_length=16)]]], Meta(min_length=1)]
+    dtype: Literal["float32", "float64"]
+    data: Label | None = None
+    settings: Settings = {}
+
+    def size(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.weights)
+
+
+class Plan(Struct, frozen=True):
+    """A job's budget and schedule, set by its first worker. Sizes are in batches."""
+
+    budget: Positive
+    per_epoch: Positive
+    evaluate_every: Positive
+    metric: Label
+    maximize: bool
+    patience: Positive | None
+    settings: Settings
+    """Those that later workers take from the job, as JSON values by key."""
+    config: Annotated[str, Meta(max_length=2**16)]
+
+
+class Totals(Struct):
+    batches: Count = 0
+    steps: Count = 0
+    samples: Count = 0
+
+
+class ResumeInfo(Struct, frozen=True):
+    """What a returning worker last knew. It decides whose weights are newer, and can rebuild a lost center."""
+
+    job: Name
+    incarnation: Name
+    version: Count
+    seconds_away: Amount = 0.0
+    trained: Totals = msgspec.field(default_factory=Totals)
+    """Up to the first batch that is not yet in the center."""
+
+
+class Lease(Struct, frozen=True):
+    """A lease on the batches from `start` up to `stop`."""
+
+    ticket: Count
+    start: Count
+    stop: Count
+    position: Count
+    """Where the job's schedule stands at this lease's first batch."""
+
+
+class EvalTask(Struct, frozen=True):
+    """Work that needs a model, which the center lacks: validate `candidate`, or test and export `best`."""
+
+    ticket: Count
+    source: Source
+
+
+class Request(Struct, tag=True, frozen=True):
+    pass
+
+
+class Hello(Request, frozen=True):
+    worker: Name
+    instance: Name
+    """Tells a restarted worker from its former self."""
+    session: Count
+    """Counts this instance's joins."""
+    identity: Identity
+    plan: Plan | None = None
+    resume_info: ResumeInfo | None = None
+
+
+class StatusRequest(Request, frozen=True):
+    pass
+
+
+class MemberRequest(Request, frozen=True):
+    sender: tuple[Name, Name, Count]
+    """Worker, instance and session, as in its `Hello`."""
+
+
+class Seed(MemberRequest, frozen=True):
+    offset: Count
+
+
+class Fetch(MemberRequest, frozen=True):
+    source: Source
+    offset: Count
+    wire: Wire | None = None
+    generation: Count = 0
+    """Of the reference that the worker holds for this chunk in that encoding."""
+
+
+class Push(MemberRequest, frozen=True):
+    """center += rate * payload, once for each (sequence, offset)."""
+
+    sequence: Count
+    offset: Count
+    rate: Annotated[float, Meta(gt=0, le=1)]
+    fetched_version: Count
+    distance: Amount
+    wire: Wire | None = None
+
+
+class Diverged(MemberRequest, frozen=True):
+    """Sent instead of an update that is not finite."""
+
+    spent: Trained = []
+    """Not handed out again, since the cause may be in it. The all-reduce loses such steps too."""
+
+
+class Report(MemberRequest, frozen=True):
+    """A heartbeat, which also carries the job's business. Repeating one changes nothing."""
+
+    number: Count
+    pulse: Count
+    """Rises while the training thread is alive."""
+    steps: Count = 0
+    steps_per_second: Amount = 0.0
+    activity: Activity = "training"
+    want: Count = 0
+    newest_ticket: Count = 0
+    done: Trained = []
+    """Leases that were trained on, and then followed by an exchange."""
+    points: Annotated[list[tuple[Count, Figures]], Meta(max_length=256)] = []
+    evaluation: tuple[Count, Figures] | None = None
+
+
+class Upload(MemberRequest, frozen=True):
+    ticket: Count
+    name: FileName
+    offset: Count
+
+
+class Leave(MemberRequest, frozen=True):
+    pass
+
+
+class Reply(Struct, tag=True, frozen=True):
+    pass
+
+
+class Ok(Reply, frozen=True):
+    pass
+
+
+class Refused(Reply, frozen=True):
+    reason: str
+
+
+class Busy(Reply, frozen=True):
+    """Another worker is seeding the center."""
+
+
+class Rejoin(Reply, frozen=True):
+    """The center does not know this session. With a reason it was ended, and the worker's weights are unfit."""
+
+    reason: str | None = None
+
+
+class Welcome(Reply, frozen=True):
+    start: Start
+    resume_info: ResumeInfo
+    plan: Plan | None
+
+
+class Chunk(Reply, frozen=True):
+    version: Count
+    workers: Positive
+    generation: Count = 0
+
+
+class ReportReply(Reply, frozen=True):
+    resume_info: ResumeInfo
+    window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)]
+    steps_per_second: Amount = 0.0
+    leases: list[Lease] = []
+    eval_task: EvalTask | None = None
+    summary: dict[str, Any] | None = None
+    """The job has ended."""
+    closing: bool = False
+    """The job that hosts this center is stopping."""
+
+
+class Status(Reply, frozen=True):
+    status: dict[str, Any]
+
+
+AnyRequest = Hello | StatusRequest | Seed | Fetch | Push | Diverged | Report | Upload | Leave
+AnyReply = Ok | Refused | Busy | Rejoin | Welcome | Chunk | ReportReply | Status
+T = TypeVar("T")
+
+_encoder = msgspec.json.Encoder()
+_requests: msgspec.json.Decoder[AnyRequest] = msgspec.json.Decoder(AnyRequest)
+_replies: msgspec.json.Decoder[AnyReply] = msgspec.json.Decoder(AnyReply)
+
+
+def encode(message: Request | Reply, payload: Buffer = b"") -> list[Buffer]:
+    header = _PREFIX + _encoder.encode(message)
+    return [header, payload] if len(payload) else [header]
+
+
+def decode_request(frames: Frames) -> tuple[AnyRequest, Buffer]:
+    return _decode(frames, _requests, "the center", "the worker")
+
+
+def decode_reply(frames: Frames) -> tuple[AnyReply, Buffer]:
+    return _decode(frames, _replies, "this worker", "the center")
+
+
+def _decode(frames: Frames, decoder: msgspec.json.Decoder[T], here: str, there: str) -> tuple[T, Buffer]:
+    if len(frames) not in (1, 2) or max(map(len, frames)) > MAX_FRAME_BYTES:
+        raise ProtocolError(f"a message is one or two frames of at most {MAX_FRAME_BYTES} bytes")
+    header = bytes(frames[0])
+    if not header.startswith(_PREFIX):
+        if other := re.match(rb"easgd/(\d{1,9}) ", header):
+            raise ProtocolError(
+                f"the protocol version is {VERSION} in {here} but {int(other[1])} in {there}; "
+                "install the same release of easgd on both"
+            )
+        raise ProtocolError(f"{there} sent something that is not an easgd message")
+    try:
+        return decoder.decode(header[len(_PREFIX) :]), frames[1] if len(frames) == 2 else b""
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ProtocolError(f"{there} sent a malformed message: {str(error)[:200]!r}") from None
+
+
+def finite(figures: Mapping[str, float]) -> dict[str, float]:
+    """The figures that JSON can carry."""
+    return {name: float(value) for name, value in figures.items() if math.isfinite(value)}

@@ -1,0 +1,82 @@
+"""A job's bookkeeping: when to evaluate the center, which one is the best, when to stop, and the summary."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from easgd.protocol.messages import Plan, Totals
+from easgd.reporting.summary import Status, Summary, format_metrics, headline
+
+logger = logging.getLogger("easgd")
+
+
+@dataclass
+class Best:
+    """The best center so far. It is saved with every checkpoint, so it is there whichever one a run resumes from."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    step: int = 0
+    evaluations_since: int = 0
+    center: Tensor | None = None
+
+    def consider(self, metrics: Mapping[str, float], step: int, center: Tensor, plan: Plan) -> bool:
+        """Record an evaluation, and say if it is the new best. With nothing to compare, the newest is."""
+        new, old = metrics.get(plan.metric, math.nan), self.metrics.get(plan.metric, math.nan)
+        is_gain = math.isnan(old) or (new > old if plan.maximize else new < old)
+        self.evaluations_since = 0 if is_gain else self.evaluations_since + 1
+        # Accuracy often ties on few rows. The lower loss is then the better model, though no gain.
+        if is_gain or (new == old and metrics.get("loss", math.inf) < self.metrics.get("loss", math.inf)):
+            self.metrics, self.step, self.center = dict(metrics), step, center
+            return True
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+class Scoreboard:
+    """Both kinds of job keep one. `plot` adds the center's figures to the curves."""
+
+    def __init__(self, plan: Plan, plot: Callable[[Totals, dict[str, float]], None]) -> None:
+        self.plan, self._plot = plan, plot
+        self.best = Best()
+        self._test: dict[str, float] = {}
+
+    def is_evaluation_due(self, last: int, now: int) -> bool:
+        """Both count the job's batches."""
+        return now // self.plan.evaluate_every > last // self.plan.evaluate_every
+
+    def ending(self, batches: int) -> Status | None:
+        """Why training is over after that many batches, if it is."""
+        if batches >= self.plan.budget:
+            return "completed"
+        is_stale = self.plan.patience is not None and self.best.evaluations_since >= self.plan.patience
+        return "stopped_early" if is_stale else None
+
+    def record_validation(self, metrics: dict[str, float], center: Tensor, at: Totals) -> bool:
+        """Returns whether `center` is the new best, which is then kept."""
+        improved = self.best.consider(metrics, at.steps, center, self.plan)
+        if metrics:
+            epoch = at.batches / self.plan.per_epoch
+            logger.info("epoch %.1f  center: %s%s", epoch, format_metrics(metrics), "  (best)" * improved)
+            self._plot(at, {f"center/val_{name}": value for name, value in headline(metrics)})
+        return improved
+
+    def record_test(self, metrics: dict[str, float], at: Totals) -> None:
+        self._test = metrics
+        if metrics:
+            self._plot(at, {f"center/test_{name}": value for name, value in headline(metrics)})
+
+    def summary(self, status: Status, at: Totals, **costs: Any) -> Summary:
+        summary = Summary(status, steps=at.steps, samples=at.samples, best_step=self.best.step, **costs)
+        if summary.succeeded:
+            splits = {"val": self.best.metrics, "test": self._test}
+            summary.metrics = {split: metrics for split, metrics in splits.items() if metrics}
+        return summary

@@ -1,0 +1,59 @@
+"""`summary.json`, and the same facts for a person."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from easgd.util.files import write_json
+
+Status = Literal["completed", "stopped_early", "interrupted", "failed"]
+
+
+@dataclass
+class Summary:
+    status: Status
+    workers: int
+    steps: int
+    resumed_from_step: int
+    samples: int
+    seconds: float
+    bytes_sent: int
+    best_step: int = 0
+    metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    error: str | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.status in ("completed", "stopped_early")
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / "summary.json", asdict(self))
+
+    def describe(self, folder: Path | None) -> str:
+        """The closing words of a run: what happened and, if its folder is on this machine, what to run next."""
+        lines = [
+            f"{self.status.replace('_', ' ').capitalize()} after {self.steps:,} steps on {self.workers} worker(s): "
+            f"{self.samples:,} samples in {self.seconds:.0f} s, {self.bytes_sent / 1e6:,.1f} MB sent."
+        ]
+        if self.succeeded:
+            lines.append(f"The best center is from step {self.best_step:,}:")
+            lines += [f"  {split:<5} {format_metrics(metrics)}" for split, metrics in self.metrics.items()]
+        if folder and self.succeeded:
+            lines.append(f"The model is in {folder / 'model'}. To see the curves:")
+            lines.append(f"  python -m easgd.dashboard {shlex.quote(str(folder))}")
+            if (folder / "model" / "labels.json").exists():
+                lines.append(f"To classify more:\n  python -m easgd.predict {shlex.quote(str(folder))} FILE")
+        elif folder:
+            lines.append(f"Run the same command again to resume from {folder}.")
+        return "\n".join(lines)
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in headline(metrics))
+
+
+def headline(metrics: Mapping[str, float]) -> list[tuple[str, float]]:
+    """A name with a slash is a detail, such as one label's recall, and is only in summary.json."""
+    return [(name, value) for name, value in metrics.items() if "/" not in name]

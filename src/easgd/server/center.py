@@ -1,0 +1,323 @@
+"""The center as a state machine: a request and the time go in, a reply comes out. It has no socket and no thread.
+
+An update is added chunk by chunk as it arrives, and a fetch reads the live center. So a worker that stops half-way
+holds neither memory nor a lock, and each coordinate still follows the paper's Algorithm 1.
+"""
+
+import logging
+import math
+import time
+import uuid
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from easgd.core import rule
+from easgd.core.codec import Codec, Wire
+from easgd.core.identity import identity_difference
+from easgd.core.layout import split
+from easgd.protocol import messages as m
+from easgd.protocol.reference import Reference
+from easgd.server.job import Job, Records
+from easgd.server.members import Limits, Member, Members
+from easgd.util.memory import bytes_of, tensor_of
+
+logger = logging.getLogger("easgd")
+
+# Chunks in flight are shared among the workers, up to two copies of the model or this many.
+MIN_CHUNKS_IN_FLIGHT = 16
+
+
+class Center:
+    def __init__(self, limits: Limits, records: Records, now: float) -> None:
+        self.limits, self._records = limits, records
+        self.members = Members(limits)
+        self.job: Job | None = None
+        self.closing = False
+        self.version = 0
+        """Counts the updates applied in full."""
+        self._identity: m.Identity | None = None
+        self._values = torch.empty(0)
+        self._seeder: Member | None = None
+        self._seeded = 0
+        self._references: dict[tuple[Wire, int], Reference] = {}
+        self._job_id = self._incarnation = uuid.uuid4().hex
+        self._started, self._version_at_start, self._downtime = now, 0, 0.0
+        self._restored = False
+
+    @property
+    def is_seeded(self) -> bool:
+        return self._identity is not None and self._seeder is None
+
+    def handle(self, frames: m.Frames, now: float) -> list[m.Buffer]:
+        """The reply's payload may be live memory, good until the next request."""
+        try:
+            request, payload = m.decode_request(frames)
+            if isinstance(request, m.Hello):
+                return m.encode(self._hello(request, now))
+            if isinstance(request, m.StatusRequest):
+                return m.encode(m.Status(self.describe(now)))
+            member = self._admit(request, now)
+            if isinstance(member, m.Rejoin):
+                return m.encode(member)
+            if isinstance(request, m.Fetch) and self.is_seeded:
+                return self._fetch(request, now)
+            return m.encode(self._serve(member, request, payload, now))
+        except m.ProtocolError as error:
+            return m.encode(m.Refused(str(error)))
+
+    def _hello(self, hello: m.Hello, now: float) -> m.Reply:
+        known, resume_info = self.members.get(hello.worker), hello.resume_info
+        if known and known.instance == hello.instance and known.session >= hello.session:
+            return known.welcome or m.Busy()  # a retry, or a late copy from a connection that was given up
+        if self._seeder and self._seeder.name != hello.worker and self.members.is_live(self._seeder, now):
+            return m.Busy()
+        if refusal := self._refusal(hello, known, now):
+            logger.warning("Refused %s: %s", hello.worker, refusal)
+            return m.Refused(refusal)
+        seeds = not self.is_seeded or bool(resume_info and self._outranks_the_seed(resume_info, now))
+        if seeds:
+            self._start_seeding(hello, now)
+        member = Member(hello.worker, hello.instance, hello.session, now, now, now, self.version)
+        self.members.add(member, now)
+        self._seeder = member if seeds else None
+        if self.job:
+            self.job.reclaim(lambda worker, _: worker == hello.worker)
+            self.job.peak_workers = max(self.job.peak_workers, len(self.members.live(now)))
+        logger.info("%s %s", hello.worker, "seeds the center" if seeds else "is back" if resume_info else "joined")
+        start: m.Start = (
+            "seed" if seeds else "adopt" if resume_info is None or self._has_fallen_behind(resume_info) else "keep"
+        )
+        member.welcome = m.Welcome(start, self._resume_info(), self.job.plan if self.job else None)
+        return member.welcome
+
+    def _refusal(self, hello: m.Hello, known: Member | None, now: float) -> str | None:
+        live, limits = self.members.live(now), self.limits
+        if known in live and known and known.instance != hello.instance and hello.session > 1:
+            return f"another worker has joined as {hello.worker}; give each worker its own id"
+        if known not in live and len(live) >= limits.max_workers:
+            return f"the center has its limit of {limits.max_workers} workers (--max-workers)"
+        if not 0 < (size := hello.identity.size()) <= limits.max_parameters:
+            return f"the model has {size:,} values; the limit is {limits.max_parameters:,} (--max-parameters)"
+        if not self.is_seeded:
+            return None
+        if (hello.plan is None) != (self.job is None):
+            return "workers of easgd.train and workers with a loop of their own cannot share a center"
+        return self.difference_from(hello.identity)
+
+    def difference_from(self, identity: m.Identity) -> str | None:
+        ours, theirs = msgspec.to_builtins(identity), msgspec.to_builtins(self._identity)
+        if ours["dtype"] != theirs["dtype"]:
+            return f"the weights are {ours['dtype']} in this worker but {theirs['dtype']} in the job"
+        return identity_difference(ours, theirs, "this worker", "the job")
+
+    def _start_seeding(self, hello: m.Hello, now: float) -> None:
+        try:
+            self._values = torch.empty(hello.identity.size(), dtype=getattr(torch, hello.identity.dtype))
+        except RuntimeError:
+            raise m.ProtocolError("the center has too little memory for this model") from None
+        self.members.end_all("the center was seeded again by a worker with more progress")
+        self._identity, self._seeded, self._references = hello.identity, 0, {}
+        if hello.resume_info:
+            self._job_id, self.version = hello.resume_info.job, hello.resume_info.version
+            self._version_at_start = self.version
+            self._downtime = max(0.0, hello.resume_info.seconds_away - (now - self._started))
+        trained = hello.resume_info.trained if hello.resume_info else m.Totals()
+        self.job = Job(hello.plan, trained, self._records, now) if hello.plan else None
+
+    def _outranks_the_seed(self, resume_info: m.ResumeInfo, now: float) -> bool:
+        """A newcomer or a long-absent worker may reach an empty center just before those that hold the progress."""
+        uptime = now - self._started
+        if self._restored or uptime >= self.limits.absence or resume_info.incarnation == self._incarnation:
+            return False
+        is_far_fresher = resume_info.seconds_away - uptime + self.limits.absence <= self._downtime
+        return resume_info.version > self.version and (resume_info.job != self._job_id or is_far_fresher)
+
+    def _has_fallen_behind(self, resume_info: m.ResumeInfo) -> bool:
+        """Time in which there was no center does not count: then it is the workers that hold the progress."""
+        if resume_info.job != self._job_id:
+            return True
+        if resume_info.incarnation == self._incarnation:
+            return resume_info.seconds_away >= self.limits.absence and self.version > resume_info.version
+        moved = self.version > min(resume_info.version, self._version_at_start)
+        return resume_info.seconds_away - self._downtime >= self.limits.absence and moved
+
+    def _admit(self, request: m.MemberRequest, now: float) -> Member | m.Rejoin:
+        member = self.members.get(request.sender[0])
+        if member is None or (member.name, member.instance, member.session) != request.sender:
+            return m.Rejoin()
+        if member.ended:
+            return m.Rejoin(member.ended)
+        self.members.hear(member, now)
+        if not isinstance(request, m.Report) or request.pulse > member.pulse:
+            member.last_pulse = now
+        is_exchanging = isinstance(request, m.Push | m.Seed) or (
+            isinstance(request, m.Fetch) and request.source == "center"
+        )
+        return (self._note_step(member, now) if is_exchanging else None) or member
+
+    def _note_step(self, member: Member, now: float) -> m.Rejoin | None:
+        away = now - member.last_step
+        if away >= self.limits.absence and self.version > member.version_seen:
+            return self._reset(
+                member, f"it took no step for {away:.0f} s (the absence limit) while the center moved on"
+            )
+        member.last_step, member.version_seen = now, self.version
+        return None
+
+    def _serve(self, member: Member, request: m.MemberRequest, payload: m.Buffer, now: float) -> m.Reply:
+        if isinstance(request, m.Seed):
+            return self._seed(member, request, payload)
+        if isinstance(request, m.Leave):
+            member.ended = "left"
+            logger.info("%s left", member.name)
+            return m.Ok()
+        if not self.is_seeded:
+            raise m.ProtocolError("the center is not seeded yet")
+        if isinstance(request, m.Push):
+            return self._push(member, request, payload)
+        if isinstance(request, m.Report):
+            return self._report(member, request, now)
+        if isinstance(request, m.Upload) and self.job:
+            self.job.upload(member.name, request, payload, max_bytes=8 * self.limits.max_parameters)
+            return m.Ok()
+        if isinstance(request, m.Diverged):
+            if self.job:
+                for spent in request.spent:
+                    self.job.ledger.complete(member.name, *spent)
+            return self._reset(member, "its update was not finite, and was refused")
+        raise m.ProtocolError("this center has no job")
+
+    def _seed(self, member: Member, seed: m.Seed, payload: m.Buffer) -> m.Reply:
+        if member is not self._seeder or seed.offset < self._seeded:
+            return m.Ok()
+        if seed.offset > self._seeded:
+            raise m.ProtocolError("a chunk was skipped")
+        target = self._chunk(self._values, seed.offset)
+        if (values := _finite_values(payload, target)) is None:
+            member.ended = "its weights were not finite"
+            raise m.ProtocolError("weights that are not finite cannot seed the center")
+        target.copy_(values)
+        self._seeded += len(target)
+        if self._seeded == len(self._values):
+            self._seeder = None
+            if self.job:
+                self.job.begin()
+        return m.Ok()
+
+    def _fetch(self, fetch: m.Fetch, now: float) -> list[m.Buffer]:
+        kept = {"candidate": self.job.candidate, "best": self.job.scores.best.center} if self.job else {}
+        source = kept.get(fetch.source)
+        chunk = self._chunk(self._values if source is None else source, fetch.offset)
+        # Counting costs more than a plain chunk does, and only the first chunk's count is read.
+        workers = len(self.members.live(now)) if fetch.offset == 0 or fetch.wire else 1
+        if fetch.wire is None or source is not None:
+            return m.encode(m.Chunk(self.version, workers), bytes_of(chunk))
+        if (key := (fetch.wire, fetch.offset)) not in self._references:
+            self._references[key] = Reference(chunk.clone(), generation=1)
+        reference = self._references[key]
+        payload = reference.describe(chunk, Codec(fetch.wire), fetch.generation, workers)
+        return m.encode(m.Chunk(self.version, workers, reference.generation), payload)
+
+    def _push(self, member: Member, push: m.Push, payload: m.Buffer) -> m.Reply:
+        if (push.sequence, push.offset) < member.next_push:
+            return m.Ok()  # a retry of what is already in the center
+        if (push.sequence, push.offset) > member.next_push:
+            raise m.ProtocolError("a chunk was skipped")
+        target = self._chunk(self._values, push.offset)
+        if (gap := _finite_values(payload, target, push.wire)) is None:
+            return self._reset(member, "its update was not finite, and was refused")
+        rule.move_center_(target, gap, push.rate)
+        if self.job:
+            self.job.bytes_received += len(payload)
+        member.next_push = (push.sequence, push.offset + len(target))
+        if member.next_push[1] == len(self._values):
+            member.next_push = (push.sequence + 1, 0)
+            member.staleness, member.distance = max(0, self.version - push.fetched_version), push.distance
+            member.exchanges += 1
+            self.version = member.version_seen = self.version + 1
+        return m.Ok()
+
+    def _report(self, member: Member, report: m.Report, now: float) -> m.Reply:
+        job = self.job
+        if report.number > member.report_number:
+            member.report_number, member.pulse = report.number, report.pulse
+            member.activity, member.steps_per_second = report.activity, report.steps_per_second
+            if job:  # first, so that an evaluation that outlasted the absence limit still counts
+                job.absorb(member.name, report, now)
+            has_stepped, member.steps = report.steps > member.steps, report.steps
+            if has_stepped and (reset := self._note_step(member, now)):
+                return reset
+        live = self.members.live(now)
+        in_flight = max(MIN_CHUNKS_IN_FLIGHT, 2 * len(self._values) // m.CHUNK_VALUES)
+        window = max(1, min(m.MAX_WINDOW, in_flight // max(1, len(live))))
+        leases: list[m.Lease] = []
+        eval_task, outcome = None, job.outcome if job else None
+        if job and self.members.is_live(member, now) and not self.closing:
+            # Only now, when someone can take the work over: a lone worker keeps it through any pause.
+            job.reclaim(lambda worker, patience: self.members.is_gone(worker, now, patience))
+            leases, eval_task = job.work_for(member, report, live, self._values, now)
+        rate = min(1e12, sum(other.steps_per_second for other in live if other.activity == "training"))
+        return m.ReportReply(
+            self._resume_info(), window, rate, leases, eval_task, asdict(outcome) if outcome else None, self.closing
+        )
+
+    def _reset(self, member: Member, reason: str) -> m.Rejoin:
+        logger.warning("%s restarts from the center: %s", member.name, reason)
+        member.ended = reason
+        member.resets += 1
+        return m.Rejoin(reason)
+
+    def _chunk(self, values: Tensor, offset: int) -> Tensor:
+        if offset % m.CHUNK_VALUES or offset >= len(values):
+            raise m.ProtocolError(f"no chunk begins at offset {offset}")
+        return values[offset : offset + m.CHUNK_VALUES]
+
+    def _resume_info(self) -> m.ResumeInfo:
+        trained = self.job.ledger.unbroken() if self.job else m.Totals()
+        return m.ResumeInfo(self._job_id, self._incarnation, self.version, 0.0, trained)
+
+    def describe(self, now: float) -> dict[str, Any]:
+        return {
+            "seeded": self.is_seeded,
+            "parameters": len(self._values),
+            "exchanges": self.version,
+            "uptime_seconds": round(now - self._started, 1),
+            "live_workers": len(self.members.live(now)),
+            "job": self.job.describe() if self.job else None,
+            "workers": self.members.describe(now),
+        }
+
+    def state_dict(self, now: float) -> dict[str, Any] | None:
+        """It takes no copy: `center` is the live memory. None until the center is seeded."""
+        if self._identity is None or not self.is_seeded:
+            return None
+        weights = [[name, shape] for name, shape in self._identity.weights]
+        return {
+            "center": {name: view for (name, _), view in zip(weights, split(self._values, weights), strict=True)},
+            "identity": msgspec.to_builtins(self._identity),
+            "job_id": self._job_id,
+            "version": self.version,
+            "saved_at": time.time(),
+            "job": self.job.state_dict(now) if self.job else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any], now: float) -> None:
+        self._identity = msgspec.convert(state["identity"], m.Identity)
+        self._values = torch.cat([tensor.flatten() for tensor in state["center"].values()])
+        self._job_id, self.version, self._version_at_start = state["job_id"], state["version"], state["version"]
+        self._downtime, self._restored = max(0.0, time.time() - state["saved_at"]), True
+        if state["job"]:
+            self.job = Job.from_state(state["job"], self._records, now)
+            self.job.begin()
+
+
+def _finite_values(payload: m.Buffer, like: Tensor, wire: Wire | None = None) -> Tensor | None:
+    """None if the squares do not have a finite sum, which also keeps the center far from overflow."""
+    if len(payload) != (size := Codec(wire).bytes_for(len(like)) if wire else like.nbytes):
+        raise m.ProtocolError(f"a chunk has {len(payload)} bytes instead of {size}")
+    values = Codec(wire).decode(tensor_of(payload), len(like)) if wire else tensor_of(payload, like.dtype)
+    return values if math.isfinite(values.dot(values)) else None

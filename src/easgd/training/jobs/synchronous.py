@@ -1,0 +1,200 @@
+"""A job over the all-reduce: every rank takes the same steps, and they evaluate, save and stop together."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from easgd.exchange.collective.group import RankGroup
+from easgd.protocol.messages import Totals
+from easgd.reporting.board import show_job, show_result
+from easgd.reporting.curves import Curves
+from easgd.reporting.scoreboard import Scoreboard
+from easgd.reporting.summary import Status, Summary
+from easgd.tasks import Split
+from easgd.training.checkpoints import Checkpoints
+from easgd.training.jobs.plan import proposed_plan
+from easgd.training.jobs.poll import Poll, Vote
+from easgd.training.loop import Assignment, train
+from easgd.training.progress import Progress
+from easgd.training.states import Fields
+from easgd.training.worker import Worker
+from easgd.util.errors import DivergedError, ExchangeError
+from easgd.util.files import atomic_folder
+from easgd.util.signals import StopRequest
+
+logger = logging.getLogger("easgd")
+
+
+@dataclass
+class Position:
+    """How far the whole job has come, over all its attempts, and the same on every rank."""
+
+    workers: int = 0
+    """How many took the last step."""
+    batches: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    bytes_sent: int = 0
+    finished: bool = False
+    """The last exchange has been made and evaluated."""
+
+
+class SynchronousJob:
+    def __init__(self, worker: Worker, ranks: RankGroup, folder: Path, progress: Progress) -> None:
+        self._worker, self._ranks, self._folder, self._progress = worker, ranks, folder, progress
+        self._config = config = worker.config
+        plan = proposed_plan(worker)
+        if config.easgd.tau != "auto":  # within a period the center stands still, which would use up the patience
+            period = config.easgd.tau * config.train.accumulate * ranks.size
+            plan = msgspec.structs.replace(plan, evaluate_every=max(plan.evaluate_every, period))
+        self._totals, self._scores = Position(), Scoreboard(plan, self._plot)
+        self._best, self._budget = self._scores.best, plan.budget
+        self._checkpoints = Checkpoints(folder / "checkpoints", ranks, config.checkpoint.keep)
+        self._poll = Poll(ranks)
+        worker.states.register("totals", Fields(self._totals))
+        worker.states.register("best", self._best)
+        if resumed := self._checkpoints.resume(worker.identity()):
+            worker.load_state_dict(resumed.state, own=resumed.own)
+            source = "its checkpoint" if resumed.own else "the saved center"
+            if self._totals.finished and not self.has_work():
+                logger.info("This run has already finished. To start afresh, choose another run.dir.")
+            else:
+                logger.info("Resuming at step %d; %s starts from %s", worker.counts.steps, worker.name, source)
+        self._resumed_from = worker.counts.steps
+        self._curves = Curves(folder / "tensorboard", self._resumed_from)
+        self._earlier = replace(self._totals)
+        self._began = self._saved_at = time.monotonic()
+        self._interrupted = False
+
+    @property
+    def wait_seconds(self) -> float:
+        return self._poll.wait_seconds
+
+    def run(self, stop: StopRequest) -> Summary:
+        self._stop = stop
+        if self._ranks.rank == 0:
+            show_job(self._curves, self._config.to_yaml(), self._config.eval.metric)
+        try:
+            train(self._worker, self, self._progress)
+            self._poll.close()
+            if self._interrupted:
+                self._save()
+                return self._summarise("interrupted")
+            return self._conclude()
+        except (ExchangeError, DivergedError) as error:
+            with suppress(OSError):
+                self._summarise("failed", error=str(error))
+            raise
+
+    def assignments(self) -> Iterator[Assignment]:
+        totals, config, stream = self._totals, self._config, self._worker.stream
+        own = config.train.accumulate
+        while self.has_work():
+            first, totals.batches = totals.batches, totals.batches + own * self._ranks.size
+            totals.samples += sum(len(stream.rows(index)) for index in range(first, totals.batches))
+            totals.workers, totals.finished = self._ranks.size, False
+            mine = first + own * self._ranks.rank
+            yield Assignment(range(mine, mine + own), min(1.0, (first + totals.batches) / 2 / self._budget))
+
+            if self._scores.is_evaluation_due(first, totals.batches) and self.has_work():
+                self._validate()
+            seconds, steps = config.checkpoint.every_seconds, config.checkpoint.every_steps
+            overdue = seconds is not None and time.monotonic() - self._saved_at > seconds
+            vote = self._poll.after_step(Vote(stop=bool(self._stop), save=overdue))
+            if vote.stop:
+                self._interrupted = True
+                return
+            if vote.save or (steps and self._worker.counts.steps % steps == 0):
+                self._save()
+
+    def record(self, figures: dict[str, float]) -> float:
+        self._curves.add(self._worker.name, self._worker.counts.steps, figures)
+        self._plot(self._reached(), {"center/live_workers": self._ranks.size})
+        return figures["speed/samples_per_second"] * self._ranks.size
+
+    def has_work(self) -> bool:
+        return self._scores.ending(self._totals.batches) is None
+
+    def _conclude(self) -> Summary:
+        worker, ending = self._worker, self._scores.ending(self._totals.batches)
+        if not self._totals.finished:
+            worker.optimizer.finish()
+            since = self._best.evaluations_since
+            self._validate()
+            if ending == "stopped_early":  # a gain from the last exchange must not make a rerun train on
+                self._best.evaluations_since = since
+            self._totals.finished = True
+            self._save()
+        assert ending and self._best.center is not None
+        test, totals = self._evaluate(self._best.center, "test")
+        self._scores.record_test(test, self._reached())
+        if self._ranks.rank == 0:
+            with atomic_folder(self._folder / "model") as folder:
+                worker.export(self._best.center, folder, totals)
+        self._ranks.gather(None, "exporting the model")
+        summary = self._summarise(ending)
+        if self._ranks.rank == 0:
+            show_result(self._curves, summary, self._folder / "model")
+        return summary
+
+    def _validate(self) -> None:
+        center = self._worker.center()
+        metrics, _ = self._evaluate(center, "val")
+        if self._scores.record_validation(metrics, center.cpu(), self._reached()) and metrics and self._ranks.rank == 0:
+            self._checkpoints.save_best(self._state())
+
+    def _evaluate(self, center: Tensor, split: Split) -> tuple[dict[str, float], dict[str, Tensor]]:
+        """Each rank measures its share of the rows, and all arrive at the same metrics and totals."""
+        task, ranks = self._worker.task, self._ranks
+        if not (size := task.size(split)):
+            return {}, {}
+        own = self._worker.measure(center, split, torch.arange(size).tensor_split(ranks.size)[ranks.rank])
+        totals: dict[str, Tensor] = {}
+        for share in ranks.gather({name: total.tolist() for name, total in own.items()}, "evaluating the center"):
+            for name, total in share.items():
+                totals[name] = torch.tensor(total, dtype=torch.float64) + totals.get(name, 0)
+        return self._worker.metrics(totals, size), totals
+
+    def _reached(self) -> Totals:
+        return Totals(self._totals.batches, self._worker.counts.steps, self._totals.samples)
+
+    def _plot(self, at: Totals, figures: dict[str, float]) -> None:
+        if self._ranks.rank == 0:
+            self._curves.add("center", at.steps, figures)
+
+    def _state(self) -> dict[str, Any]:
+        self._update_totals()
+        return self._worker.state_dict()
+
+    def _save(self) -> None:
+        self._checkpoints.save(self._state(), final=self._totals.finished)
+        self._saved_at = time.monotonic()
+
+    def _update_totals(self) -> None:
+        sent = self._worker.optimizer.stats().bytes_sent
+        self._totals.seconds = self._earlier.seconds + time.monotonic() - self._began
+        self._totals.bytes_sent = self._earlier.bytes_sent + sent * self._ranks.size
+
+    def _summarise(self, status: Status, error: str | None = None) -> Summary:
+        self._update_totals()
+        totals = self._totals
+        summary = self._scores.summary(
+            status,
+            self._reached(),
+            workers=totals.workers or self._ranks.size,
+            resumed_from_step=self._resumed_from,
+            seconds=totals.seconds,
+            bytes_sent=totals.bytes_sent,
+            error=error,
+        )
+        if self._ranks.rank == 0:
+            summary.write(self._folder)
+        return summary

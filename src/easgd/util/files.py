@@ -1,0 +1,122 @@
+"""Writing files so that a crash or a full disk leaves the old version whole."""
+
+import json
+import math
+import os
+import shutil
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from easgd.util.errors import UsageError
+
+
+class DamagedFileError(Exception):
+    pass
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is complete and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.tmp")
+    try:
+        with scratch.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+        sync_folder(path.parent)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """An empty folder that takes the place of `path` once it is filled."""
+    scratch, old = path.with_name(f".{path.name}.tmp"), path.with_name(f".{path.name}.old")
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        shutil.rmtree(old, ignore_errors=True)
+        if path.exists():
+            path.rename(old)
+        scratch.rename(path)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make renames in `folder` outlast a power cut, where the file system can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(strict_json(value), indent=2, ensure_ascii=False) + "\n")
+
+
+def strict_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def save_tensors(path: Path, state: dict[str, Any]) -> None:
+    """Raises OSError when the disk fails."""
+    try:
+        with atomic_file(path) as file:
+            torch.save(state, file)
+    except RuntimeError as error:  # how torch reports a write that fell short
+        raise OSError(str(error.__context__ or error).splitlines()[0]) from error
+
+
+def load_tensors(path: Path, newest_format: int) -> dict[str, Any]:
+    """Load a versioned dict without running any of its code. `torch.load` alone checks no checksum."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if record := archive.testzip():
+                raise ValueError(f"the checksum of {record} is wrong")
+        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        version = int(state["format_version"])
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a damaged archive can fail in any of the layers that read it
+        raise DamagedFileError(
+            f"{path} is damaged ({str(error).splitlines()[0] if str(error) else error!r})"
+        ) from error
+    if version > newest_format:
+        raise UsageError(f"{path} has format {version}, and this release reads up to {newest_format}; upgrade easgd")
+    return state
+
+
+def lock_folder(folder: Path, owner: str, wait: float) -> FileLock:
+    """Hold `owner`'s place in a folder until released, or until this process ends in any way."""
+    lock = FileLock(folder / ".locks" / f"{owner}.lock", thread_local=False)
+    try:
+        (folder / ".locks").mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=wait)
+    except Timeout:
+        raise UsageError(f"another job is running in {folder}; stop it, or choose another folder") from None
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder} ({error.strerror}); choose another folder") from None
+    return lock
