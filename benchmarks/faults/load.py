@@ -61,10 +61,9 @@ class Client:
 
     def _exchanges(self) -> Iterator[list[m.Buffer]]:
         # Real workers are at different phases. Alternating gives that even mix within a few seconds.
-        for sequence in itertools.count():
-            for offset in OFFSETS:
-                yield m.encode(m.Fetch(self.sender, "center", offset))
-                yield m.encode(m.Push(self.sender, sequence, offset, 1e-3, 0, 1.0), PAYLOAD)
+        for sequence, offset in enumerate(itertools.cycle(OFFSETS)):
+            yield m.encode(m.Fetch(self.sender, "center", offset))
+            yield m.encode(m.Push(self.sender, sequence, offset, 1e-3, 0, 1.0), PAYLOAD)
 
 
 def drive(clients: list[Client], server: psutil.Process) -> tuple[float, int]:

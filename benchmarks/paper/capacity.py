@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
+from benchmarks.simulator.client import DirectClient
 from easgd.core.codec import Codec, Wire
-from easgd.exchange.client.session import Session
 from easgd.protocol import messages as m
-from easgd.protocol.links import LocalLink
 from easgd.protocol.reference import ROUNDS_BETWEEN_STEPS
 from easgd.server.center import Center
 from easgd.server.members import Limits
@@ -42,13 +41,13 @@ def measure_exchange(wire: Wire | None) -> dict[str, float]:
         sent[-1] += sum(map(len, reply))
         return reply
 
-    session, values, codec = Session(LocalLink(answer), "worker", 60), torch.randn(VALUES), wire and Codec(wire)
-    session.join(m.Identity([("weights", [VALUES])], "float32"), values)
-    gap = codec.encode(values) if codec else values.clone()
+    values, codec = torch.randn(VALUES), wire and Codec(wire)
+    gap = codec.encode_(values.clone()) if codec else values.clone()
+    client = DirectClient(answer, "worker", m.Identity([("weights", [VALUES])], "float32"), values, codec)
     for _ in range(2 + ROUNDS_BETWEEN_STEPS + 1):
         spent.append(0.0), sent.append(0)
-        session.fetch("center", values, codec)
-        session.push(gap, codec, 0.01, 1.0, 0)
+        client.fetch()
+        client.push(gap, 0.01)
     return {"seconds": statistics.mean(spent[3:]) / VALUES, "bytes": statistics.mean(sent[3:]) / VALUES}
 
 

@@ -46,7 +46,7 @@ class Downpour(Replica):
     def couple(self, **connector: Any) -> None:
         self._line: Line = connector["server"]
         self._start = self.weights()
-        self._line.attach(self.layout, self._start.clone())
+        self._line.join(self.layout, self._start.clone())
         # Sums suit weights, but would take BatchNorm's variances below zero. So its statistics are averaged.
         share = [torch.full_like(t, 1.0 if t.requires_grad else 1 / len(STEP_SECONDS)) for t in self.layout.tensors]
         self._share = self.layout.flatten(share)
@@ -54,7 +54,7 @@ class Downpour(Replica):
     def train(self, ranks: object = None) -> None:
         if self.counts.steps % self.config.easgd.tau == 0:
             self._line.push((self.weights() - self._start) * self._share, rate=1.0)
-            self._start = self._line.latest_center()
+            self._start = self._line.hub.weights()
             self.layout.assign(self._start)
         super().train()
 

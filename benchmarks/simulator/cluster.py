@@ -4,10 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
-from easgd.core.codec import Codec, Wire
+from easgd.core.codec import Codec, OffsetVector, Wire
+from easgd.core.fragments import Fragment
 from easgd.core.layout import Layout
+from easgd.exchange.base import ExchangeContext, Update
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,33 @@ class Moment:
     """Of all workers together."""
     weights: Callable[[], Tensor]
     """The flat model that the method would hand over now. Good until the simulation goes on."""
+
+
+class SimulatedExchange:
+    """What both simulated exchanges share. They send the model whole."""
+
+    is_urgent = False
+
+    def attach(self, center: Tensor, context: ExchangeContext) -> None:
+        if len(context.fragments) > 1:
+            raise ValueError("the simulator does not model fragments; set easgd.fragments=1")
+        self.values, self.codec = center, context.options.codec
+
+    def center(self, fragment: Fragment) -> OffsetVector:
+        return OffsetVector(self.values)
+
+    def new_update(self, fragment: Fragment) -> Update:
+        size = self.codec.bytes_for(len(fragment)) if self.codec else len(fragment)
+        return Update(fragment, self.values.new_empty(size, dtype=self.codec and torch.uint8), self.values.new_empty(1))
+
+    def note_step(self) -> None:
+        pass
+
+    def prefetch(self, steps_left: Callable[[Fragment], int]) -> None:
+        pass
+
+    def transfer_steps(self) -> None:
+        pass
 
 
 class Learner(Protocol):

@@ -1,16 +1,15 @@
 """The all-reduce exchange, with ranks that take their steps in turn."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from benchmarks.simulator.cluster import Cluster, Learner, Moment
+from benchmarks.simulator.cluster import Cluster, Learner, Moment, SimulatedExchange
 from easgd.core import rule
-from easgd.core.layout import Layout
-from easgd.core.state import ElasticState
-from easgd.exchange.base import Counters, ExchangeOptions, Round
-from easgd.optim.steppers import DelayedStepper
+from easgd.core.fragments import Fragment
+from easgd.exchange.base import ExchangeContext, Parts, Round, Update
+from easgd.optim.delayed import DelayedStepper
 
 
 class _Ring:
@@ -23,12 +22,11 @@ class _Ring:
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """They were built from one seed."""
 
-    def open(
-        self, options: ExchangeOptions, layout: Layout, center: Tensor, state: ElasticState, counters: Counters
-    ) -> tuple["_Rank", bool]:
+    def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple["_Rank", bool]:
         if not self.ranks:
-            self.center, self.options, self.rates = center, options, options.coupling.synchronous_rates(self.workers)
-        self.ranks.append(_Rank(self))
+            self.center, self.options = offer(context.layout.empty()), context.options
+            self.rates = self.options.coupling.synchronous_rates(self.workers)
+        self.ranks.append(_Rank(self, context))
         return self.ranks[-1], False
 
     def reduce_if_complete(self) -> None:
@@ -37,28 +35,22 @@ class _Ring:
             self.rounds += 1
 
 
-class _Rank:
-    is_urgent = False
+class _Rank(SimulatedExchange):
+    def __init__(self, ring: _Ring, context: ExchangeContext) -> None:
+        self._ring, self.sent = ring, 0
+        self.attach(ring.center, context)
 
-    def __init__(self, ring: _Ring) -> None:
-        self._ring, self.center, self.gap, self.sent = ring, ring.center, torch.zeros_like(ring.center), 0
-
-    def collect(self, *, last: bool = False) -> Round | None:
+    def collect(self, fragment: Fragment, *, last: bool = False) -> Round | None:
         return Round(self._ring.rates) if self._ring.rounds == self.sent else None
 
-    def round_gap(self) -> None:
-        if codec := self._ring.options.codec:
-            codec.round_(self.gap, codec.empty(len(self.gap)))
-
-    def send(self, distance: Tensor, *, last: bool = False) -> None:
+    def send(self, update: Update, *, leaving: bool = False) -> None:
+        update.prepare()
+        self.gap = self.codec.decode(update.data, torch.empty_like(self.values)) if self.codec else update.data
         self.sent += 1
         self._ring.reduce_if_complete()
 
-    def note_step(self, steps_left: int) -> None:
-        pass
-
-    def latest_center(self) -> Tensor:
-        return self.center
+    def latest_center(self) -> Parts:
+        yield 0, self.values
 
 
 def simulate_allreduce(learners: Sequence[Learner], cluster: Cluster) -> Iterator[Moment]:

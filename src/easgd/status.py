@@ -12,7 +12,7 @@ from typing import Any
 
 from easgd.cli.command import exit_code, new_parser
 from easgd.protocol import messages as m
-from easgd.protocol.links import LinkDownError
+from easgd.protocol.connection import Connection, OutOfReachError
 from easgd.protocol.security import Address, Keys
 from easgd.protocol.zmq_link import ZmqLink
 from easgd.reporting.summary import format_metrics
@@ -31,22 +31,15 @@ COLUMNS = {
 
 
 def ask(address: Address, keys: Keys | None, timeout: float) -> dict[str, Any]:
-    deadline = time.monotonic() + timeout
-    with closing(ZmqLink(address, keys)) as link:
-        while True:
-            try:
-                (frames,) = link.call([m.encode(m.StatusRequest())], lambda: time.monotonic() > deadline)
-                reply, _ = m.decode_reply(frames)
-            except m.ProtocolError as error:
-                raise ExchangeError(f"cannot talk to {link.name}: {error}") from None
-            except LinkDownError as error:
-                if time.monotonic() > deadline:
-                    raise ExchangeError(f"cannot reach {link.name}: {error}") from None
-                time.sleep(0.1)
-                continue
-            if not isinstance(reply, m.Status):
-                raise ExchangeError(f"{link.name} gave no status: {reply}")
-            return reply.status
+    with closing(Connection(ZmqLink(address, keys), "easgd.status", timeout)) as connection:
+        connection.deadline = time.monotonic() + timeout
+        try:
+            reply, _ = connection.call(m.StatusRequest())
+        except OutOfReachError as error:
+            raise ExchangeError(f"cannot reach {connection.link.name}: {error.__cause__}") from None
+    if not isinstance(reply, m.Status):
+        raise ExchangeError(f"{connection.link.name} gave no status: {reply}")
+    return reply.status
 
 
 def render(status: dict[str, Any]) -> str:

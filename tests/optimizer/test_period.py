@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import easgd
 from easgd.core import period
-from easgd.core.period import Pace, Period
+from easgd.core.period import Pace, Period, Schedule
 from support.models import flat, mlp, take_steps
 from support.processes import run_ranks
 
@@ -18,7 +18,7 @@ def taus(transfers):
     auto, pace, chosen = Period("auto"), Pace(), []
     for transfer_steps in transfers:
         auto.note_exchange(pace, 100, transfer_steps)
-        assert auto.steps_left(pace, 100) == pace.tau
+        assert Schedule(auto, pace, 1, 100).steps_left(0, 100) == pace.tau
         chosen.append(pace.tau)
     return chosen
 

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import easgd
-from easgd.core.codec import BLOCK, Codec
+from easgd.core.codec import BLOCK, TILE, Codec, OffsetVector
+from easgd.core.fragments import tiles
 from easgd.protocol.reference import ROUNDS_BETWEEN_STEPS, Reference
 from support.models import flat, mlp, poisoned, take_steps
 from support.processes import run_ranks
@@ -16,37 +17,35 @@ wires = st.sampled_from(WIRES)
 
 
 @given(wire=wires, size=st.integers(1, 1200), exponent=st.integers(-30, 18), seed=st.integers(0, 99))
-def test_rounding_stays_within_half_a_level_and_the_sender_knows_its_result(wire, size, exponent, seed):
+def test_rounding_stays_within_half_a_level(wire, size, exponent, seed):
     codec = Codec(wire)
     exact = torch.randn(size, generator=torch.Generator().manual_seed(seed)) * 10.0**exponent
     exact[: size // 3] *= 1e-3 * (seed % 2)  # some blocks are far smaller than the rest, or zero
-    rounded, data = exact.clone(), codec.empty(size)
-    codec.round_(rounded, data)
-    assert torch.equal(codec.decode(data, size), rounded)
+    rounded = codec.decode(codec.encode_(exact.clone()), torch.empty(size))
     for block, block_rounded in zip(exact.split(BLOCK), rounded.split(BLOCK), strict=True):
         half_a_level = block.abs() / 256 if wire == "bf16" else block.abs().max() / 254
         assert ((block - block_rounded).abs() <= 1.001 * half_a_level + 1e-37).all()
 
 
 @pytest.mark.parametrize("wire", WIRES)
-def test_working_in_pieces_changes_no_byte(wire):
-    codec, values = Codec(wire), torch.randn(2**18 + 300)
-    whole, data, total = codec.encode(values), codec.empty(len(values)), torch.zeros_like(values)
-    codec.round_(values, data)
+def test_working_in_tiles_changes_no_byte(wire):
+    codec, values = Codec(wire), torch.randn(2 * TILE + 300)
+    whole, total = codec.encode_(values.clone()), torch.zeros_like(values)
+    data = torch.cat([codec.encode_(values[span]) for span in tiles(len(values))])
     codec.add_(total, data)
-    assert torch.equal(data, whole) and torch.equal(total, values)
+    assert torch.equal(data, whole) and torch.equal(total, codec.decode(whole, values))
 
 
 @given(wire=wires, pauses=st.lists(st.integers(0, 3 * ROUNDS_BETWEEN_STEPS), min_size=1, max_size=8))
 def test_a_fetched_center_is_rounded_by_its_progress_and_not_by_its_weights(wire, pauses):
     codec, center = Codec(wire), torch.randn(300, dtype=torch.float64)
-    shared, own, fetched = Reference(center.clone(), generation=1), Reference(torch.empty_like(center)), center.clone()
+    shared, own = Reference(center.clone(), generation=1), Reference(torch.empty_like(center))
     for pause in pauses:
         for _ in range(pause):  # other workers move the center and fetch it
             center += 1e-6 * torch.randn_like(center)
             shared.describe(center, codec, shared.generation, workers=1)
         payload = shared.describe(center, codec, own.generation, workers=1)
-        own.rebuild(fetched, codec, shared.generation, payload)
+        fetched = OffsetVector(own.values, own.follow(codec, shared.generation, payload), codec).read(slice(0, 300))
         assert (fetched - center).abs().max() < 2e-7
 
 
@@ -99,7 +98,7 @@ def test_an_encoded_run_resumes_bit_for_bit():
 
 
 def test_a_nan_does_not_get_through_an_encoding():
-    for center, own, warnings, error in run_ranks(2, poisoned, [5], "cpu", "int8"):
+    for center, own, warnings, error in run_ranks(2, poisoned, [5], "cpu", {"wire": "int8"}):
         assert center.isfinite().all() and own.isfinite().all() and error is None and "rank 1" in warnings[0]
 
 

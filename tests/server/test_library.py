@@ -46,7 +46,8 @@ def test_one_worker_follows_the_paper(tmp_path):
 
 @pytest.mark.parametrize("wire", [None, "int8"])
 def test_each_exchange_takes_effect_once_wherever_the_link_is_cut(tmp_path, monkeypatch, wire):
-    monkeypatch.setattr(zmq_link, "REPLY_SECONDS", 1.0)
+    monkeypatch.setattr(zmq_link, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(zmq_link, "MAX_SILENCE_SECONDS", 1.0)
     center, size = Center(tmp_path, "--absence", 600), 2 * CHUNK_VALUES + 7
     with Proxy(center) as proxy:
         walker = Walker(proxy.address, size, wire=wire)
@@ -74,7 +75,8 @@ def test_a_cut_while_joining_is_retried(tmp_path, phase):
     center = Center(tmp_path)
     with Proxy(center) as proxy:
         proxy.cut("Hello", 1, phase)
-        assert Walker(proxy.address, start=3.0).walk(1).center().tolist() == [3.0] * 5
+        walker = Walker(proxy.address, start=3.0)
+        assert walker.walk(1).center().tolist() == [3.0] * 5
     assert proxy.cuts == 1 and center.status()["live_workers"] == 1
 
 

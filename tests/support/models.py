@@ -58,10 +58,10 @@ def follow(rank, steps, settings, wrap_stock_sgd=False, device="cpu"):
     return path, flat(optimizer.center())
 
 
-def poisoned(rank, bad_steps, device="cpu", wire=None):
+def poisoned(rank, bad_steps, device="cpu", settings=None):
     model, warnings = mlp().to(device), []
     logging.getLogger("easgd").addFilter(lambda record: warnings.append(record.getMessage()))
-    optimizer = easgd.ElasticOptimizer(torch.optim.Adam(model.parameters(), 0.01), tau=2, wire=wire)
+    optimizer = easgd.ElasticOptimizer(torch.optim.Adam(model.parameters(), 0.01), tau=2, **settings or {})
     error = None
     try:
         for step in range(30):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import easgd
+from easgd.optim import recorder as recording
 from support import runs
 from support.processes import command, free_port, wait_until
 
@@ -26,7 +27,7 @@ def test_a_recorder_keeps_true_copies_and_leaves_the_run_alone():
 
     paths = descend(record=True)
     assert paths["steps"].tolist() == [0, 3, 6] and torch.equal(paths["worker"], descend(record=False)[::3])
-    assert (paths["center"].diff(dim=0) < 0).all() and not doctest.testmod(easgd.recorder).failed
+    assert (paths["center"].diff(dim=0) < 0).all() and not doctest.testmod(recording).failed
 
 
 @pytest.mark.parametrize("exchange", ["allreduce", "server"])

@@ -1,6 +1,8 @@
-"""When a worker that turned non-finite is reset, and when the run gives up on it."""
+"""When a worker whose update was dropped is reset, and when the run gives up on it."""
 
 import logging
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from easgd.util.errors import DivergedError
@@ -17,21 +19,24 @@ class Health:
     """Plain data, since it is part of the optimizer's saved state."""
 
     resets: dict[str, list[int]] = field(default_factory=dict)
-    """For each worker, the exchanges at which it was lately found non-finite."""
+    """For each worker, the exchanges at which it was lately reset."""
     exchanges: int = 0
-    unhandled: list[str] = field(default_factory=list)
-    """Workers found non-finite by the last exchange, which the next one resets."""
+    muted: dict[str, int] = field(default_factory=dict)
+    """For each worker just reset, how many more of its updates it may have sent before it knew."""
+    unread: dict[int, dict[str, float]] = field(default_factory=dict)
+    """By a fragment's offset: each worker's distance in a transfer that has ended, until that fragment's turn."""
 
-    def record(self, non_finite: list[str]) -> None:
-        self.exchanges += 1
-        self.unhandled = non_finite
-
-    def workers_to_reset(self) -> list[str]:
-        """Hands out the last exchange's findings once, and raises if one of them is a repeat too many."""
-        workers, self.unhandled = self.unhandled, []
+    def workers_to_reset(self, distances: Mapping[str, float], later_in_flight: int = 0) -> list[str]:
+        """Judges one fragment's exchange, and raises if a worker has failed once too often."""
+        workers = [
+            name for name, distance in distances.items() if not math.isfinite(distance) and name not in self.muted
+        ]
+        self.muted = {name: left - 1 for name, left in self.muted.items() if left > 1}
         for worker in workers:
             recent = [at for at in self.resets.get(worker, []) if at > self.exchanges - FORGIVEN_AFTER_EXCHANGES]
             self.resets[worker] = [*recent, self.exchanges]
+            if later_in_flight:
+                self.muted[worker] = later_in_flight
             if len(recent) >= MAX_RESETS:
                 raise DivergedError(
                     f"{worker} turned non-finite again after {MAX_RESETS} resets. The center is still finite. "

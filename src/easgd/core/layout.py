@@ -1,17 +1,21 @@
 """Which tensors travel, and where each one lies in a flat vector."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain, zip_longest
+from itertools import accumulate, chain, zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from easgd.core.fragments import tiles
 from easgd.util.errors import UsageError
 
 # Normalisation statistics describe the weights, so the center needs its own. Other buffers stay home.
 STATISTICS = ("running_mean", "running_var")
+# A copy between devices that changes the type or the strides needs a temporary of its own size.
+COPY_TILE = 2**24
 
 Manifest = list[list[Any]]
 """[name, shape] for each tensor in order: all that two processes need to compare their models."""
@@ -69,6 +73,23 @@ def split(flat: Tensor, manifest: Manifest) -> list[Tensor]:
     return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
+def flat_slices(tensor: Tensor, start: int, stop: int) -> list[Tensor]:
+    """Views that together are `tensor.flatten()[start:stop]`, whatever the tensor's strides."""
+    if start >= stop:
+        return []
+    if stop - start == tensor.numel():
+        return [tensor]
+    if tensor.is_contiguous():
+        return [tensor.view(-1)[start:stop]]
+    row = tensor.numel() // len(tensor)
+    (first, head), (last, tail) = divmod(start, row), divmod(stop, row)
+    if first == last:
+        return flat_slices(tensor[first], head, tail)
+    before = flat_slices(tensor[first], head, row) if head else []
+    whole = [tensor[first + bool(head) : last]] if first + bool(head) < last else []
+    return before + whole + (flat_slices(tensor[last], 0, tail) if tail else [])
+
+
 class Layout:
     """The trainable parameters, then the model's normalisation statistics.
 
@@ -87,7 +108,9 @@ class Layout:
         self.tensors = list(self.named.values())
         self._model = model
         self.manifest = manifest_of(self.named)
-        self.size = sum(tensor.numel() for tensor in self.tensors)
+        self._offsets = [0, *accumulate(tensor.numel() for tensor in self.tensors)]
+        self._variances = [name for name in self.named if name.endswith("running_var")]
+        self.size = self._offsets[-1]
         self.device = self.tensors[0].device
         self.dtype = torch.float64 if any(t.dtype == torch.float64 for t in self.tensors) else torch.float32
         for name, tensor in self.named.items():
@@ -100,42 +123,68 @@ class Layout:
                 )
 
     def empty(self) -> Tensor:
-        return torch.empty(self.size, dtype=self.dtype, device=self.device)
+        """In host memory."""
+        return torch.empty(self.size, dtype=self.dtype, device="cpu")
 
     def views(self, flat: Tensor) -> list[Tensor]:
         return split(flat, self.manifest)
 
-    @torch.no_grad()
-    def flatten(self, tensors: Iterable[Tensor]) -> Tensor:
-        flat = self.empty()
-        for view, tensor in zip(self.views(flat), tensors, strict=True):
-            view.copy_(tensor)
+    def match(self, tensors: Sequence[Tensor | None], start: int, *flats: Tensor) -> list[list[Tensor]]:
+        """The parts of `tensors` that the flat vectors stand for from `start` on, then the matching views of each.
+
+        `tensors` has one entry for each of this layout's, of the same shape. An entry that is None is left out.
+        """
+        stop, lists = start + len(flats[0]), [list[Tensor]() for _ in range(1 + len(flats))]
+        for index in range(bisect_right(self._offsets, start) - 1, bisect_left(self._offsets, stop)):
+            if (tensor := tensors[index]) is None:
+                continue
+            offset = self._offsets[index]
+            at = max(0, offset - start)
+            for part in flat_slices(tensor.detach(), max(0, start - offset), min(tensor.numel(), stop - offset)):
+                lists[0].append(part)
+                for views, flat in zip(lists[1:], flats, strict=True):
+                    views.append(flat[at : at + part.numel()].view(part.shape))
+                at += part.numel()
+        return lists
+
+    def read_(self, flat: Tensor, start: int = 0, tensors: Sequence[Tensor] | None = None) -> Tensor:
+        """Fill `flat` from the live tensors, or from others of their shapes."""
+        for tile in tiles(len(flat), COPY_TILE):
+            parts, views = self.match(tensors or self.tensors, start + tile.start, flat[tile])
+            torch._foreach_copy_(views, parts)
         return flat
 
-    @torch.no_grad()
-    def assign(self, flat: Tensor) -> None:
-        """Make the live tensors hold `flat`, in place."""
-        torch._foreach_copy_(self.tensors, self.views(flat))
+    def write_(self, flat: Tensor, start: int = 0, tensors: Sequence[Tensor] | None = None) -> None:
+        """The reverse of `read_`."""
+        for tile in tiles(len(flat), COPY_TILE):
+            parts, views = self.match(tensors or self.tensors, start + tile.start, flat[tile])
+            torch._foreach_copy_(parts, views)
+
+    def flatten(self, tensors: Iterable[Tensor] | None = None) -> Tensor:
+        return self.read_(self.empty(), tensors=None if tensors is None else list(tensors))
+
+    def assign(self, parts: Tensor | Iterable[tuple[int, Tensor]]) -> None:
+        """Make the live tensors hold a flat vector, given whole or as parts with their offsets."""
+        for start, flat in [(0, parts)] if isinstance(parts, Tensor) else parts:
+            self.write_(flat, start)
         self.clamp_variances()
 
     def clamp_variances(self) -> None:
         """A center that overshoots the workers' mean, or a delayed pull, can take one below zero."""
-        for name, tensor in self.named.items():
-            if name.endswith("running_var"):
-                tensor.clamp_(min=0)
+        for name in self._variances:
+            self.named[name].detach().clamp_(min=0)
 
     @contextmanager
-    def holding(self, flat: Tensor) -> Iterator[None]:
-        """Make the live tensors hold `flat` for a while. Afterwards all buffers are as they were, too."""
+    def holding(self, parts: Tensor | Iterable[tuple[int, Tensor]]) -> Iterator[None]:
+        """`assign` for a while. The worker's own values wait in host memory. Afterwards all buffers are back, too."""
         buffers = list(self._model.buffers()) if self._model is not None else []
-        own = [tensor.detach().clone() for tensor in self.tensors]
-        others = [(buffer, buffer._version, buffer.detach().clone()) for buffer in buffers]
+        own = self.flatten()
+        others = [(buffer, buffer._version, buffer.detach().to("cpu", copy=True)) for buffer in buffers]
         try:
-            self.assign(flat)
+            self.assign(parts)
             yield
         finally:
-            with torch.no_grad():
-                torch._foreach_copy_(self.tensors, own)
-                for buffer, version, value in others:
-                    if buffer._version != version:  # a constant one may be a view that cannot be written
-                        buffer.copy_(value)
+            self.write_(own)
+            for buffer, version, value in others:
+                if buffer._version != version:  # a constant one may be a view that cannot be written
+                    buffer.detach().copy_(value)

@@ -123,22 +123,19 @@ def choose_coupling(
     return DelayedCoupling(alpha, beta, delay, center_momentum)
 
 
-def take_gaps_(gaps: list[Tensor], weights: list[Tensor], leads: list[Tensor | None], centers: list[Tensor]) -> None:
-    """gap = x - c, where x is the weights less whatever momentum has moved them ahead."""
+def take_gaps_(weights: list[Tensor], centers: list[Tensor], gaps: list[Tensor]) -> None:
+    """gap = x - c"""
     if gaps[0].is_cpu:  # bound by passes over memory, where a GPU is bound by kernel launches
         for gap, weight, center in zip(gaps, weights, centers, strict=True):
             torch.sub(weight, center, out=gap)
     else:
         torch._foreach_copy_(gaps, weights)
         torch._foreach_sub_(gaps, centers)
-    if ahead := [(gap, lead) for gap, lead in zip(gaps, leads, strict=True) if lead is not None]:
-        torch._foreach_sub_([gap for gap, _ in ahead], [lead for _, lead in ahead])
 
 
-def measure_gap_(gap: Tensor) -> Tensor:
-    """The norm of a flat gap. If that is not finite the gap is zeroed, so that it moves nothing."""
-    # On the CPU a dot product is several times faster than a norm; BLAS counts in 32 bits.
-    distance = torch.stack([part.dot(part) for part in gap.split(2**30)]).sum().sqrt()
+def screen_gap_(gap: Tensor, squares: list[Tensor]) -> Tensor:
+    """A gap's norm, from its tiles' sums of squares. If that is not finite, the gap is zeroed and so moves nothing."""
+    distance = torch.stack(squares).sum().sqrt()
     non_finite = ~distance.isfinite()
     # Branching on a device's value would wait for the device; on the CPU it saves a pass.
     if not gap.is_cpu or non_finite:

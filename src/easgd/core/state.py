@@ -1,5 +1,6 @@
-"""The part of an optimizer's `state_dict` that stock optimizers lack."""
+"""The part of an optimizer's `state_dict` that stock optimizers lack, and its earlier formats."""
 
+import math
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,22 +12,19 @@ from easgd.core.layout import Layout, describe_difference, manifest_of
 from easgd.core.period import Pace
 from easgd.util.errors import UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
 class DelayedState:
-    """One worker's own, under the delayed rule. The tensors are flat."""
+    """One worker's own, under the delayed rule. Each entry is one fragment's, under its offset in the flat weights."""
 
-    snapshot: Tensor | None = None
-    pull_at: int | None = None
-    """The step count at which the snapshot's pull is due, until it is made."""
-    trail: Tensor | None = None
+    snapshots: dict[int, Tensor] = field(default_factory=dict)
+    """Of the fragments whose pull is still to come."""
+    pull_at: dict[int, int] = field(default_factory=dict)
+    """The step counts at which those pulls are due."""
+    trails: dict[int, Tensor] = field(default_factory=dict)
     """What gives the center's velocity; see `rule.add_center_momentum_`."""
-
-    def to(self, like: Tensor) -> "DelayedState":
-        snapshot, trail = (None if flat is None else flat.to(like) for flat in (self.snapshot, self.trail))
-        return DelayedState(snapshot, self.pull_at, trail)
 
 
 @dataclass
@@ -39,7 +37,7 @@ class ElasticState:
     health: Health = field(default_factory=Health)
     pace: Pace = field(default_factory=Pace)
     remainders: dict[str, Tensor] = field(default_factory=dict)
-    """What encoding has so far dropped from the sum of this rank's shard, by shard."""
+    """What encoding has so far dropped from the sums that this rank adds up, by shard."""
     delayed: DelayedState = field(default_factory=DelayedState)
 
     def to_dict(self, center: dict[str, Tensor] | None) -> dict[str, Any]:
@@ -49,12 +47,12 @@ class ElasticState:
             "center": center,
             "health": asdict(self.health),
             "pace": asdict(self.pace),
-            "remainders": deepcopy(self.remainders),
-            "delayed": asdict(self.delayed),
+            "remainders": _on_host(self.remainders),
+            "delayed": {name: _on_host(entries) for name, entries in vars(self.delayed).items()},
         }
 
     @classmethod
-    def from_dict(cls, saved: dict[str, Any] | None, layout: Layout) -> "ElasticState":
+    def from_dict(cls, saved: dict[str, Any] | None) -> "ElasticState":
         """`saved` is None in the state of a stock optimizer, which then starts a new center."""
         if saved is None:
             return cls()
@@ -63,13 +61,15 @@ class ElasticState:
                 f"this optimizer state has format {saved['format_version']}, and this release of easgd reads "
                 f"up to {FORMAT_VERSION}; upgrade easgd"
             )
-        saved = deepcopy(saved)
-        state = cls(
-            saved["step"], saved["center"], Health(**saved["health"]), Pace(**saved["pace"]), saved["remainders"]
+        saved = _from_format_1(saved) if saved["format_version"] == 1 else saved
+        return cls(
+            saved["step"],
+            saved["center"] and _on_host(saved["center"]),
+            Health(**deepcopy(saved["health"])),
+            Pace(**deepcopy(saved["pace"])),
+            _on_host(saved["remainders"]),
+            DelayedState(**{name: _on_host(entries) for name, entries in saved["delayed"].items()}),
         )
-        state.delayed = DelayedState(**saved.get("delayed", {}))
-        state.check(layout)
-        return state
 
     def check(self, layout: Layout) -> None:
         if self.center is not None and (
@@ -78,3 +78,18 @@ class ElasticState:
             )
         ):
             raise UsageError(f"the optimizer state belongs to another model: {difference}")
+
+
+def _on_host(entries: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value.to("cpu", copy=True) if isinstance(value, Tensor) else value for key, value in entries.items()}
+
+
+def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had no fragments, so all that it holds belongs to one at offset 0."""
+    health, old = dict(saved["health"]), saved.get("delayed", {})
+    if non_finite := health.pop("unhandled"):
+        health["unread"] = {0: dict.fromkeys(non_finite, math.nan)}
+    delayed: dict[str, Any] = {} if old.get("trail") is None else {"trails": {0: old["trail"]}}
+    if old.get("pull_at") is not None:
+        delayed |= {"snapshots": {0: old["snapshot"]}, "pull_at": {0: old["pull_at"]}}
+    return saved | {"health": health, "delayed": delayed}

@@ -1,65 +1,23 @@
 """What the optimizer needs from an exchange."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
+import torch
 from torch import Tensor
 
-from easgd.core.codec import Codec
-from easgd.core.rule import Coupling, Rates
+from easgd.core.codec import Codec, OffsetVector
+from easgd.core.counters import Counters, Stopwatch
+from easgd.core.fragments import Fragment, FragmentCount, split_into_fragments
+from easgd.core.layout import Layout
+from easgd.core.period import Period, Schedule
+from easgd.core.rule import Coupling, DelayedCoupling, Rates
+from easgd.core.staging import Staging, should_offload
+from easgd.core.state import ElasticState
 
-
-@dataclass(frozen=True, kw_only=True)
-class Stats:
-    """One worker's totals since its optimizer was built, and the state of its last exchange."""
-
-    exchanges: int
-    bytes_sent: int
-    exchange_seconds: float
-    """Training-thread time spent on the rule's arithmetic and on starting transfers."""
-    wait_seconds: float
-    """Training-thread time spent blocked on the link or on other workers."""
-    distance: float
-    """The 2-norm of x - c."""
-    alpha: float
-    beta: float
-    workers: int
-    tau: int
-
-
-@dataclass
-class Counters:
-    """`Stats` as they are being counted."""
-
-    exchanges: int = 0
-    bytes_sent: int = 0
-    exchange_seconds: float = 0.0
-    wait_seconds: float = 0.0
-    distance: float = 0.0
-    rates: Rates = field(default_factory=lambda: Rates(alpha=0.0, beta=0.0, workers=0))
-
-    def read(self, tau: int) -> Stats:
-        totals = {name: value for name, value in vars(self).items() if name != "rates"}
-        return Stats(**totals, **vars(self.rates), tau=tau)
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        began = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.wait_seconds += time.perf_counter() - began
-
-    @contextmanager
-    def exchanging(self) -> Iterator[None]:
-        began = time.perf_counter() - self.wait_seconds
-        try:
-            yield
-        finally:
-            self.exchange_seconds += time.perf_counter() - self.wait_seconds - began
+Parts = Iterator[tuple[int, Tensor]]
+"""A flat vector as parts, each with its offset. A part is good until the next is asked for."""
 
 
 @dataclass(frozen=True)
@@ -67,53 +25,106 @@ class ExchangeOptions:
     """What the user asked of the exchange, whichever it is."""
 
     coupling: Coupling
+    period: Period
     codec: Codec | None
     timeout: float
+    fragments: FragmentCount = 1
+    offload: bool | None = None
+
+
+class ExchangeContext:
+    """What a stepper and its exchange share, from the first step on."""
+
+    def __init__(self, options: ExchangeOptions, layout: Layout, state: ElasticState, counters: Counters) -> None:
+        self.options, self.layout, self.state, self.counters = options, layout, state, counters
+        self.fragments = split_into_fragments(layout.size, options.fragments)
+        offload = (
+            should_offload(layout.device, layout.dtype, self.fragments) if options.offload is None else options.offload
+        )
+        self.staging = Staging(layout.device, offload, len(self.fragments[0]), options.timeout)
+        self.stopwatch = Stopwatch(layout.device, counters)
+        self.schedule = self.new_schedule()
+        counters.distances.clear()
+
+    def new_schedule(self) -> Schedule:
+        # The delayed rule exchanges after its local step, by when the step has been counted.
+        first_step = self.state.step + isinstance(self.options.coupling, DelayedCoupling)
+        return Schedule(self.options.period, self.state.pace, len(self.fragments), first_step)
+
+    def empty(self, size: int, device: torch.device) -> Tensor:
+        return self.staging.empty(size, self.layout.dtype, device)
 
 
 @dataclass(frozen=True)
 class Round:
-    """An exchange that may begin now."""
+    """One fragment's exchange, which may begin now."""
 
     rates: Rates
     restart: bool = False
-    """The worker's weights are unfit, and it must first take the center's."""
-    transfer_steps: float | None = None
-    """How many steps a recent transfer lasted, if that has been measured since the last turn."""
+    """The worker's weights are unfit, and it must first take the whole center's."""
     holds_last_gap: bool = True
-    """False if this worker has joined anew since it last sent one, so that the center may be an older one."""
+    """False if this worker has joined anew since it last sent this fragment, so that the center may be an older one."""
+
+
+@dataclass
+class Update:
+    """One fragment's gap on its way to the center. The exchange provides the memory, and the stepper fills it."""
+
+    fragment: Fragment
+    data: Tensor
+    """The gap, encoded if there is a codec."""
+    distance: Tensor
+    """One value: the gap's norm. Where that is not finite, the gap has been zeroed."""
+    prepare: Callable[[], None] = lambda: None
+    """Arithmetic that the stepper leaves to the background, which calls this before it reads the two above."""
 
 
 class Exchange(Protocol):
-    """One worker's side of the exchanges. Each is: `collect`, write x - c into `gap`, `round_gap`, `send`."""
-
-    center: Tensor
-    """Flat. Between `collect` and `send` it is the center to take the gap against."""
-    gap: Tensor
-    """Flat. The optimizer's between `collect` and `send`, and the exchange's otherwise."""
+    """One worker's side of the exchanges. A fragment's is: `collect`, fill a `new_update` from its `center`, `send`."""
 
     @property
     def is_urgent(self) -> bool:
-        """The worker must restart from the center, so its next step exchanges whatever `tau` says."""
+        """The worker must restart from the center, without waiting for a fragment's turn."""
 
-    def collect(self, *, last: bool = False) -> Round | None:
-        """Wait for the previous exchange. None means that the center is out of reach, so skip this one."""
+    def collect(self, fragment: Fragment, *, last: bool = False) -> Round | None:
+        """Wait for the fragment's previous exchange. None means that the center is out of reach, so skip this one."""
 
-    def round_gap(self) -> None:
-        """Make `gap` what the center will decode, so that the worker moves by just that and rounding loses nothing."""
+    def center(self, fragment: Fragment) -> OffsetVector:
+        """Good from `collect` until `send`. After a round that asks for a restart, every fragment's is."""
 
-    def send(self, distance: Tensor, *, last: bool = False) -> None:
-        """Start moving the center by `gap`, and return at once. `distance` was the gap's norm; where that
-        is not finite, the gap has been zeroed."""
+    def new_update(self, fragment: Fragment) -> Update: ...
 
-    def note_step(self, steps_left: int) -> None:
-        """A step has ended, and `steps_left` more come before the next one that exchanges."""
+    def send(self, update: Update, *, leaving: bool = False) -> None:
+        """Start moving the center by it, and return at once. `leaving` marks this worker's very last."""
 
-    def latest_center(self) -> Tensor:
-        """The center after every exchange begun so far. It may be live memory, so copy it to keep it."""
+    def note_step(self) -> None: ...
 
-    def leave(self) -> Round | None:
-        """Complete the last exchange and release everything. A turn that is returned asks for a restart."""
+    def prefetch(self, steps_left: Callable[[Fragment], int]) -> None:
+        """`steps_left` gives the whole steps that come before a fragment is next collected."""
+
+    def transfer_steps(self) -> float | None:
+        """How many steps a period's transfers lasted, if that has been measured since the last call."""
+
+    def latest_center(self) -> Parts:
+        """The center after every exchange begun so far."""
+
+    def saved_center(self) -> Parts:
+        """The center for a checkpoint."""
+
+    def leave(self) -> tuple[Tensor, bool] | None:
+        """Complete the last exchange and release everything. Returns the flat center, and whether the worker must
+        restart from it. Returns None if the center has lost that exchange, which must then be made again."""
 
     def close(self) -> None:
         """Release everything, without a last exchange."""
+
+
+@runtime_checkable
+class Connector(Protocol):
+    """An optimizer's way to its center: chosen at construction, and opened at the first step."""
+
+    def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
+        """Give workers that start together the same weights."""
+
+    def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[Exchange, bool]:
+        """`offer` fills a flat vector with this worker's center. Also says if the worker must start from the job's."""

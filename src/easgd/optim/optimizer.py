@@ -2,23 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from easgd.core.codec import Codec, Wire
+from easgd.core.counters import Counters, Stats
+from easgd.core.fragments import FragmentCount, check_fragment_count
 from easgd.core.layout import Layout, named_parameters, other_tensors
 from easgd.core.period import Period, Tau
 from easgd.core.rule import DelayedCoupling, Rule, choose_coupling
 from easgd.core.state import DelayedState, ElasticState
-from easgd.exchange.base import Counters, ExchangeOptions, Stats
-from easgd.exchange.connector import Connector, choose_connector
+from easgd.exchange.base import Connector, ExchangeContext, ExchangeOptions, Parts
+from easgd.exchange.collective.connector import AllReduceConnector
+from easgd.optim.delayed import DelayedStepper
+from easgd.optim.elastic import ElasticStepper
 from easgd.optim.local import Closure, LocalStep, LookaheadSGD
-from easgd.optim.steppers import DelayedStepper, ElasticStepper, Stepper
+from easgd.optim.stepper import Stepper
 from easgd.util.errors import UsageError
 
 
@@ -53,6 +57,9 @@ class ElasticOptimizer(Optimizer):
         server: "host:port" of an `easgd.center`, to exchange with it asynchronously instead of by all-reduce.
         worker_id: This worker's name at that center. Default: the host name with a random suffix.
         wire: "bf16" or "int8", to send about a half or a quarter of the bytes. What rounding drops is not lost.
+        fragments: How many parts to split the weights into, or "auto". Each is exchanged once a period, at a step of
+            its own, which needs less memory and holds no step up for long.
+        offload: On a GPU, keep the elastic state in pinned host memory. Default: if it is large and in fragments.
         timeout: Seconds to wait for other ranks, or for the server, before raising `ExchangeError`.
     """
 
@@ -74,6 +81,8 @@ class ElasticOptimizer(Optimizer):
         server: str | Connector | None = None,
         worker_id: str | None = None,
         wire: Wire | None = None,
+        fragments: FragmentCount = 1,
+        offload: bool | None = None,
         timeout: float = 600.0,
     ) -> None:
         if not isinstance(optimizer, Optimizer) or isinstance(optimizer, ElasticOptimizer):
@@ -82,16 +91,18 @@ class ElasticOptimizer(Optimizer):
             raise UsageError(f"timeout={timeout!r} must be a positive number of seconds")
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise UsageError("model is wrapped in DistributedDataParallel, which averages every gradient; unwrap it")
+        if not isinstance(offload, bool | None):
+            raise UsageError(f"offload={offload!r} must be True, False or None")
+        check_fragment_count(fragments)
         parameters = named_parameters(optimizer.param_groups, model)
         device = Layout(parameters, model).device
         period, coupling = Period(tau, delay), choose_coupling(rule, tau, alpha, beta, delay, center_momentum)
-        options = ExchangeOptions(coupling, None if wire is None else Codec(wire), timeout)
-        connector = choose_connector(options, process_group, server, worker_id, device)
+        options = ExchangeOptions(coupling, period, None if wire is None else Codec(wire), timeout, fragments, offload)
+        connector = _choose_connector(options, process_group, server, worker_id, device)
         # The base constructor would make groups of its own; this is how it adopts existing ones.
         self.__setstate__(
             {
                 "_local": LocalStep(optimizer),
-                "_period": period,
                 "_options": options,
                 "_model": model,
                 "_connector": connector,
@@ -103,7 +114,6 @@ class ElasticOptimizer(Optimizer):
         connector.share_weights(parameters | dict(other_tensors(model, parameters.values())))
 
     _local: LocalStep
-    _period: Period
     _options: ExchangeOptions
     _model: nn.Module | None
     _connector: Connector
@@ -120,7 +130,7 @@ class ElasticOptimizer(Optimizer):
     defaults = property(lambda self: self._local.optimizer.defaults)
 
     def step(self, closure: Closure | None = None) -> Any:
-        """Take a local step, and an exchange with it when `tau` divides the number of steps so far."""
+        """Take a local step, and exchange the fragments whose turn it is."""
         self._require_own_weights("step")
         if self._finished:
             raise RuntimeError("step() after finish(); to train on, build a new optimizer or load a saved state")
@@ -133,11 +143,9 @@ class ElasticOptimizer(Optimizer):
         if self._finished:
             return
         running = self._running or self._start()
-        layout, exchange = running.layout, running.exchange
-        running.exchange_now(last=True)
-        if exchange.leave():
-            running.restart()
-        self._elastic.center = dict(zip(layout.named, layout.views(exchange.center), strict=True))
+        center, layout = running.finish(), running.layout
+        # The center is kept for good, so it moves off the device.
+        self._elastic.center = dict(zip(layout.named, layout.views(center.cpu()), strict=True))
         self._running, self._final_layout, self._finished = None, layout, True
 
     def center(self) -> list[Tensor]:
@@ -145,30 +153,32 @@ class ElasticOptimizer(Optimizer):
 
         A frozen parameter is its own center, and so is every parameter before the first step.
         """
-        layout, flat = self._flat_center()
-        views = dict(zip(layout.tensors, layout.views(flat), strict=True))
-        return [views.get(parameter, parameter).detach().clone() for parameter in self._local.parameters()]
+        layout = self._current_layout()
+        centers = dict(zip(layout.tensors, _gather(layout, self._center_parts(layout), layout.device), strict=True))
+        return [
+            centers[tensor] if tensor in centers else tensor.detach().clone() for tensor in self._local.parameters()
+        ]
 
     @contextmanager
     def use_center(self) -> Iterator[None]:
         """Make the model hold the center. Afterwards it has its own weights and buffers again."""
-        layout, flat = self._flat_center()
+        layout = self._current_layout()
         self._holding_center += 1
         try:
-            with layout.holding(flat):
+            with layout.holding(self._center_parts(layout)):
                 yield
         finally:
             self._holding_center -= 1
 
     def stats(self) -> Stats:
         """This worker's exchanges, bytes sent, time spent, and distance from the center."""
-        return self._counters.read(self._period.tau(self._elastic.pace))
+        return self._counters.read(self._options.period.tau(self._elastic.pace))
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's state, and under `"elastic"` the center and the step count."""
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
-        state = {**self._local.optimizer.state_dict(), "elastic": self._elastic.to_dict(self._named_center())}
+        state = {**self._local.optimizer.state_dict(), "elastic": self._elastic_dict()}
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state = post_hook(self, state) or state
         return state
@@ -176,12 +186,13 @@ class ElasticOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load on every rank. Before the first step some may load nothing, and then start from the loaded center.
 
-        `tau`, `alpha` and `beta` stay as they were given to this optimizer, so the worker count may change.
+        The settings stay as they were given to this optimizer, so the counts of workers and of fragments may change.
         """
         state = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state = pre_hook(self, state) or state
-        elastic = ElasticState.from_dict(state.get("elastic"), self._current_layout())
+        elastic = ElasticState.from_dict(state.get("elastic"))
+        elastic.check(self._current_layout())
         self._local.optimizer.load_state_dict({key: value for key, value in state.items() if key != "elastic"})
         if self._running:
             self._running.exchange.close()
@@ -199,12 +210,10 @@ class ElasticOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is like an optimizer that has just loaded this one's state."""
-        center = self._named_center()
         kept = {
-            name: vars(self)[name]
-            for name in ("_local", "_period", "_options", "_model", "_connector", "_counters", "_finished")
+            name: vars(self)[name] for name in ("_local", "_options", "_model", "_connector", "_counters", "_finished")
         }
-        return kept | {"_elastic": replace(self._elastic, center=center)}
+        return kept | {"_elastic": ElasticState.from_dict(self._elastic_dict())}
 
     def _current_layout(self) -> Layout:
         """Until the first step fixes it, weights may still be frozen, added or moved to another device."""
@@ -214,34 +223,42 @@ class ElasticOptimizer(Optimizer):
             return self._final_layout
         return Layout(named_parameters(self.param_groups, self._model), self._model)
 
-    def _flat_center(self) -> tuple[Layout, Tensor]:
-        layout = self._current_layout()
-        if self._running:
-            return layout, self._running.exchange.latest_center()
+    def _center_parts(self, layout: Layout) -> Parts:
+        return (
+            self._running.exchange.latest_center()
+            if self._running
+            else iter([(0, self._offer(layout, layout.empty()))])
+        )
+
+    def _offer(self, layout: Layout, flat: Tensor) -> Tensor:
+        """Fills `flat` with the center that this worker has while no exchange holds one."""
         if self._elastic.center is not None:
             self._elastic.check(layout)
-            return layout, layout.flatten(self._elastic.center.values())
-        points = zip(layout.tensors, self._local.leads(layout.tensors), strict=True)
-        return layout, layout.flatten(tensor if lead is None else tensor - lead for tensor, lead in points)
+            return layout.read_(flat, tensors=list(self._elastic.center.values()))
+        points = zip(layout.tensors, self._local.leads(layout.tensors), layout.views(flat), strict=True)
+        for tensor, lead, view in points:
+            view.copy_(tensor.detach() if lead is None else tensor.detach() - lead)
+        return flat
 
-    def _named_center(self) -> dict[str, Tensor] | None:
+    def _elastic_dict(self) -> dict[str, Any]:
         if not self._running and self._elastic.center is None:
-            return None
-        layout, flat = self._flat_center()
-        return {name: view.clone() for name, view in zip(layout.named, layout.views(flat), strict=True)}
+            return self._elastic.to_dict(None)
+        layout = self._current_layout()
+        parts = self._running.exchange.saved_center() if self._running else self._center_parts(layout)
+        center = dict(zip(layout.named, _gather(layout, parts, torch.device("cpu")), strict=True))
+        if self._running:
+            self._running.settle()
+        return self._elastic.to_dict(center)
 
     def _start(self) -> Stepper:
-        layout, center = self._flat_center()
-        exchange, restart = self._connector.open(self._options, layout, center, self._elastic, self._counters)
+        layout = self._current_layout()
+        context = ExchangeContext(self._options, layout, self._elastic, self._counters)
+        exchange, restart = self._connector.open(context, lambda flat: self._offer(layout, flat))
         self._elastic.center = None
-        parts, coupling = (
-            (layout, exchange, self._local, self._period, self._elastic, self._counters),
-            self._options.coupling,
-        )
-        if isinstance(coupling, DelayedCoupling):
-            self._elastic.delayed, self._running = self._elastic.delayed.to(center), DelayedStepper(*parts, coupling)
+        if isinstance(self._options.coupling, DelayedCoupling):
+            self._running = DelayedStepper(context, exchange, self._local)
         else:
-            self._elastic.delayed, self._running = DelayedState(), ElasticStepper(*parts)
+            self._elastic.delayed, self._running = DelayedState(), ElasticStepper(context, exchange, self._local)
         if restart:
             self._running.restart()
         return self._running
@@ -249,6 +266,32 @@ class ElasticOptimizer(Optimizer):
     def _require_own_weights(self, method: str) -> None:
         if self._holding_center:
             raise RuntimeError(f"{method}() inside use_center() would be undone when the block ends")
+
+
+def _choose_connector(
+    options: ExchangeOptions,
+    process_group: dist.ProcessGroup | None,
+    server: str | Connector | None,
+    worker_id: str | None,
+    device: torch.device,
+) -> Connector:
+    if server is None:
+        return AllReduceConnector(options, process_group, device)
+    if process_group is not None:
+        raise UsageError("give process_group or server, not both: a server's workers need no process group")
+    if isinstance(server, Connector):
+        return server
+    from easgd.exchange.client.connector import AddressConnector  # needs more than torch
+
+    return AddressConnector(server, worker_id)
+
+
+def _gather(layout: Layout, parts: Parts, device: torch.device) -> list[Tensor]:
+    """A flat vector as new tensors of the layout's shapes."""
+    tensors = [torch.empty(shape, dtype=layout.dtype, device=device) for _, shape in layout.manifest]
+    for start, flat in parts:
+        layout.write_(flat, start, tensors)
+    return tensors
 
 
 class EASGD(ElasticOptimizer):

@@ -1,24 +1,40 @@
 """Messages over a Gloo group of two. Gloo aborts on a message larger than its buffer, so sizes go first."""
 
+from collections.abc import Callable, Iterable
+
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from easgd.protocol.messages import Buffer, Frames
 from easgd.util.memory import bytes_of, tensor_of
 
+# Gloo's timeout covers one wait. With a wait for each segment, it limits silence and not a whole frame's time.
+SEGMENT_BYTES = 2**17
 
-def send(group: dist.ProcessGroup, peer: int, frames: Frames) -> None:
+
+def send(group: dist.ProcessGroup, peer: int, frames: Frames, on_progress: Callable[[], None] = lambda: None) -> None:
     """No frames at all is the goodbye that ends the other side's thread. Raises RuntimeError."""
-    sizes = torch.tensor([*map(len, frames), 0, 0][:2])
-    dist.send(sizes, peer, group)
-    for frame in frames:
-        dist.send(tensor_of(frame), peer, group)
+    dist.send(torch.tensor([*map(len, frames), 0, 0][:2], device="cpu"), peer, group)
+    _move(dist.isend, map(tensor_of, frames), peer, group, on_progress)
 
 
-def receive(group: dist.ProcessGroup, peer: int) -> list[Buffer]:
-    sizes = torch.empty(2, dtype=torch.long)
+def receive(group: dist.ProcessGroup, peer: int, on_progress: Callable[[], None] = lambda: None) -> list[Buffer]:
+    sizes = torch.empty(2, dtype=torch.long, device="cpu")
     dist.recv(sizes, peer, group)
-    frames = [torch.empty(size, dtype=torch.uint8) for size in sizes.tolist() if size]
-    for frame in frames:
-        dist.recv(frame, peer, group)
+    frames = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes.tolist() if size]
+    _move(dist.irecv, frames, peer, group, on_progress)
     return [bytes_of(frame) for frame in frames]
+
+
+def _move(
+    start: Callable[..., dist.Work | None],
+    frames: Iterable[Tensor],
+    peer: int,
+    group: dist.ProcessGroup,
+    on_progress: Callable[[], None],
+) -> None:
+    for work in [start(segment, peer, group) for frame in frames for segment in frame.split(SEGMENT_BYTES)]:
+        assert work is not None
+        work.wait()
+        on_progress()

@@ -14,14 +14,16 @@ from msgspec import Meta, Struct
 
 from easgd.core.codec import Wire
 
-VERSION = 1
+VERSION = 2
 CHUNK_VALUES = 2**19
-"""A model travels in leases of this many values, so that no worker holds the center up for long."""
+"""A model travels in chunks of at most this many values, so that no worker holds the center up for long."""
 MAX_FRAME_BYTES = 10 * CHUNK_VALUES
 MAX_SEALED_BYTES = MAX_FRAME_BYTES + 64
 """ZeroMQ measures a frame with what CURVE adds to it."""
 MAX_WINDOW = 4
-"""The most requests that one worker has in flight."""
+"""The most whole chunks that one worker has in flight."""
+MAX_REQUESTS = 16
+"""The most requests, however small."""
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 _SEGMENT = r"\.?[A-Za-z0-9_][A-Za-z0-9._-]{0,127}"
 FILE_PATTERN = rf"{_SEGMENT}(/{_SEGMENT}){{0,3}}"
@@ -32,6 +34,7 @@ Buffer = bytes | memoryview
 Frames = Sequence[Buffer]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Positive = Annotated[int, Meta(ge=1, le=2**53)]
+ChunkSize = Annotated[int, Meta(ge=1, le=CHUNK_VALUES)]
 Amount = Annotated[float, Meta(ge=0)]
 Name = Annotated[str, Meta(pattern=rf"\A{NAME_PATTERN}\Z")]
 Label = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]{0,512}\Z")]
@@ -137,6 +140,7 @@ class MemberRequest(Request, frozen=True):
 
 class Seed(MemberRequest, frozen=True):
     offset: Count
+    size: ChunkSize = CHUNK_VALUES
 
 
 class Fetch(MemberRequest, frozen=True):
@@ -145,17 +149,21 @@ class Fetch(MemberRequest, frozen=True):
     wire: Wire | None = None
     generation: Count = 0
     """Of the reference that the worker holds for this chunk in that encoding."""
+    size: ChunkSize = CHUNK_VALUES
+    """Fewer come if the model ends first."""
 
 
 class Push(MemberRequest, frozen=True):
-    """center += rate * payload, once for each (sequence, offset)."""
+    """center += rate * payload, once for each `sequence`, which counts a session's chunks."""
 
     sequence: Count
     offset: Count
     rate: Annotated[float, Meta(gt=0, le=1)]
     fetched_version: Count
     distance: Amount
+    """Over the whole model, from each fragment's latest gap."""
     wire: Wire | None = None
+    size: ChunkSize = CHUNK_VALUES
 
 
 class Diverged(MemberRequest, frozen=True):
@@ -180,6 +188,8 @@ class Report(MemberRequest, frozen=True):
     """Leases that were trained on, and then followed by an exchange."""
     points: Annotated[list[tuple[Count, Figures]], Meta(max_length=256)] = []
     evaluation: tuple[Count, Figures] | None = None
+    waits_for_link: bool = False
+    """Since the last report, training has stood still for a transfer. That is neither absence nor slowness."""
 
 
 class Upload(MemberRequest, frozen=True):
@@ -206,6 +216,9 @@ class Refused(Reply, frozen=True):
 
 class Busy(Reply, frozen=True):
     """Another worker is seeding the center."""
+
+    seeded: Count = 0
+    """The values that have arrived so far."""
 
 
 class Rejoin(Reply, frozen=True):

@@ -1,8 +1,8 @@
 """Sending the center in a small encoding, without rounding its weights.
 
-Eight bits of a weight are coarser than much of training's progress. So what is encoded is the center's distance
-from a reference that both sides hold, and the reference itself follows now and then by an encoded step. All workers
-share one reference, so the center's memory does not grow with their number.
+Eight bits of a weight are coarser than much of training's progress. So what is encoded is the center's offset from a
+reference that both sides hold, and the reference itself follows now and then by an encoded step. Workers with the same
+encoding and fragments share their references, so the center's memory does not grow with their number.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from easgd.core.codec import Codec
 from easgd.protocol.messages import Buffer, ProtocolError
 from easgd.util.memory import bytes_of, tensor_of
 
-# Each step of the reference costs every worker one more transfer; in between, the distance grows and coarsens.
+# Each step of the reference costs every worker one more transfer; in between, the offset grows and coarsens.
 ROUNDS_BETWEEN_STEPS = 16
 
 
@@ -28,21 +28,21 @@ class Reference:
     uses: int = 0
 
     def describe(self, center: Tensor, codec: Codec, known: int, workers: int) -> Buffer:
-        """The center's side: what a worker at generation `known` lacks of the reference, then the distance."""
+        """The center's side: what a worker at generation `known` lacks of the reference, then the offset."""
         self.uses += 1
         if self.uses > ROUNDS_BETWEEN_STEPS * workers:
-            self.last_step = codec.encode(center - self.values)
+            self.last_step = codec.encode_(center - self.values)
             codec.add_(self.values, self.last_step)
             self.generation, self.uses = self.generation + 1, 0
-        parts = [codec.encode(center - self.values)]
-        if known != self.generation:
-            step = self.last_step if known == self.generation - 1 else None
-            parts.insert(0, self.values.view(torch.uint8) if step is None else step)
-        return bytes_of(torch.cat(parts))
+        offset = codec.encode_(center - self.values)
+        if known == self.generation:
+            return bytes_of(offset)
+        step = self.last_step if known == self.generation - 1 else None
+        return bytes_of(torch.cat([self.values.view(torch.uint8) if step is None else step, offset]))
 
-    def rebuild(self, center: Tensor, codec: Codec, generation: int, payload: Buffer) -> None:
-        """The worker's side."""
-        size = codec.bytes_for(len(center))
+    def follow(self, codec: Codec, generation: int, payload: Buffer) -> Tensor:
+        """The worker's side. Brings the reference up to date, and returns the encoded offset."""
+        size = codec.bytes_for(len(self.values))
         is_one_behind = self.generation > 0 and generation == self.generation + 1
         lacking = 0 if generation == self.generation else size if is_one_behind else self.values.nbytes
         if len(payload) != lacking + size:
@@ -53,4 +53,4 @@ class Reference:
         elif lacking:
             self.values.copy_(data[:lacking].view(self.values.dtype))
         self.generation = generation
-        codec.add_(center.copy_(self.values), data[lacking:])
+        return data[lacking:]

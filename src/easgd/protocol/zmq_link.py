@@ -2,66 +2,107 @@
 
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from dataclasses import dataclass
 from typing import NoReturn
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from easgd.protocol import segments
 from easgd.protocol.links import LinkDownError
-from easgd.protocol.messages import MAX_SEALED_BYTES, Frames
+from easgd.protocol.messages import MAX_REQUESTS, MAX_SEALED_BYTES, Frames
 from easgd.protocol.security import TOKEN_HELP, Address, Keys
 from easgd.util.errors import ExchangeError
 
-REPLY_SECONDS = 5.0
-MAX_REPLY_SECONDS = 80.0
+SILENCE_SECONDS = 10.0
+"""A connection on which no byte has come for this long, while a reply is due, is given up and dialled again."""
+MAX_SILENCE_SECONDS = 80.0
+SEGMENT_SECONDS = 0.25
+MIN_SEGMENT_BYTES = 2**12
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 )
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03"  # the start of a ZMTP 3 greeting (ZeroMQ RFC 23)
 
 
+@dataclass
+class _SegmentSize:
+    """What one direction of the link moves in a fraction of a second. On a fast link, a whole payload."""
+
+    size: int = MIN_SEGMENT_BYTES
+
+    def note(self, payload_bytes: int, seconds: float) -> None:
+        if payload_bytes > self.size or (payload_bytes and seconds > 4 * SEGMENT_SECONDS):
+            moved = int(payload_bytes * SEGMENT_SECONDS / max(seconds, 1e-6))
+            self.size = max(MIN_SEGMENT_BYTES, min(moved, MAX_SEALED_BYTES))
+
+
 class ZmqLink:
-    """Each socket lives for one TCP connection. So replies come in order, and none outlives a retry."""
+    """Each socket lives for one TCP connection. So replies come in order, and none outlives a retry.
+
+    A link is judged by its bytes, and never by how long a whole message takes; see `segments`.
+    """
 
     def __init__(self, address: Address, keys: Keys | None) -> None:
-        self.name = f"the center at {address}"
+        self.name, self.moved_at = f"the center at {address}", 0.0
         self._address, self._keys = address, keys
         self._sockets: tuple[zmq.Socket[bytes], zmq.Socket[bytes]] | None = None
-        self._reply_seconds = REPLY_SECONDS
+        self._silence_seconds = SILENCE_SECONDS
         self._has_worked = False
         self._failed_handshakes = 0
+        self._awaited: deque[tuple[float, int]] = deque()
+        """When each request without a reply was sent, and the size of its payload."""
+        self.reset()
 
-    def call(self, requests: Sequence[Frames], give_up: Callable[[], bool]) -> Iterator[Frames]:
+    def send(self, request: Frames) -> None:
         dealer, monitor = self._sockets or self._dial()
+        *leading, last = segments.cut(request, self._up.size)
         try:
-            for request in requests:
-                dealer.send_multipart(request, zmq.NOBLOCK)
+            for message in [*leading, [segments.envelope(self._down.size, request), *last]]:
+                dealer.send_multipart(message, zmq.NOBLOCK)
         except zmq.Again:
             self._fail(monitor)
-        poller = zmq.Poller()
-        poller.register(dealer, zmq.POLLIN)
-        poller.register(monitor, zmq.POLLIN)
-        for _ in requests:
-            began = time.monotonic()
-            while dealer not in (ready := dict(poller.poll(100))):
-                if monitor in ready:
-                    self._fail(monitor)
-                if time.monotonic() - began > self._reply_seconds or give_up():
-                    # The link may only be slow, so the next try is more patient.
-                    self._reply_seconds = min(2 * self._reply_seconds, MAX_REPLY_SECONDS)
-                    self.close()
-                    raise LinkDownError("no reply")
-            self._has_worked = True
-            self._reply_seconds = max(REPLY_SECONDS, 0.9 * self._reply_seconds, 2 * (time.monotonic() - began))
-            yield [frame.buffer for frame in dealer.recv_multipart(copy=False)]
+        self._awaited.append((time.monotonic(), sum(map(len, request[1:]))))
 
-    def close(self) -> None:
+    def receive(self, seconds: float) -> Frames | None:
+        assert self._sockets is not None
+        (dealer, monitor), until = self._sockets, time.monotonic() + seconds
+        while ready := zmq.select([dealer, monitor], [], [], max(0.0, until - time.monotonic()))[0]:
+            if dealer not in ready:
+                self._fail(monitor)
+            first, *rest = (frame.buffer for frame in dealer.recv_multipart(copy=False))
+            self.moved_at, self._has_worked = time.monotonic(), True
+            if first != segments.SEGMENT:
+                return self._note_reply(self._reply.complete([first, *rest]))
+            for segment in rest:
+                self._reply.add(segment)
+        if time.monotonic() - max(self.moved_at, self._awaited[0][0]) > self._silence_seconds:
+            silence = self._silence_seconds
+            # The link may be slower than its segments allow for, so the next try is more patient.
+            self._silence_seconds = min(2 * silence, MAX_SILENCE_SECONDS)
+            self.reset()
+            raise LinkDownError(f"no reply for {silence:.0f} s")
+        return None
+
+    def reset(self) -> None:
+        self._awaited.clear()
+        self._reply, self._up, self._down = segments.Assembly(), _SegmentSize(), _SegmentSize()
         if self._sockets:
             (dealer, monitor), self._sockets = self._sockets, None
             dealer.disable_monitor()
             monitor.close(linger=0)
             dealer.close(linger=0)
+
+    close = reset
+
+    def _note_reply(self, reply: Frames) -> Frames:
+        sent_at, sent = self._awaited.popleft()
+        # From the sending, because a reply that arrived together with the one before would seem to have taken no time.
+        self._up.note(sent, self.moved_at - sent_at)
+        self._down.note(sum(map(len, reply[1:])), self.moved_at - sent_at)
+        self._silence_seconds = max(SILENCE_SECONDS, 0.9 * self._silence_seconds)
+        return reply
 
     def _dial(self) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
         try:
@@ -70,6 +111,7 @@ class ZmqLink:
             raise LinkDownError(f"its name does not resolve: {error}") from None
         dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         dealer.reconnect_ivl, dealer.maxmsgsize, dealer.ipv6 = -1, MAX_SEALED_BYTES, address.is_ipv6
+        dealer.sndhwm = dealer.rcvhwm = 2 * MAX_REQUESTS * segments.MAX_SEGMENTS
         if self._keys:
             self._keys.secure_worker(dealer)
         events = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED
@@ -79,7 +121,7 @@ class ZmqLink:
 
     def _fail(self, monitor: zmq.Socket[bytes]) -> NoReturn:
         event = recv_monitor_message(monitor)["event"] if monitor.poll(100) else zmq.EVENT_DISCONNECTED
-        self.close()
+        self.reset()
         if event == zmq.EVENT_CLOSED:
             raise LinkDownError("nothing accepts connections there")
         self._failed_handshakes += 1
@@ -92,7 +134,7 @@ class ZmqLink:
     def _why_handshakes_fail(self) -> str | None:
         """A center that rejects a key just hangs up, as does a proxy with nothing behind it. Its greeting tells."""
         try:
-            with socket.create_connection((self._address.host, self._address.port), REPLY_SECONDS) as probe:
+            with socket.create_connection((self._address.host, self._address.port), SILENCE_SECONDS) as probe:
                 probe.sendall(_GREETING)
                 greeting = probe.makefile("rb").read(32)
         except OSError:

@@ -10,6 +10,7 @@ import time
 import uuid
 from dataclasses import asdict
 from typing import Any
+from weakref import WeakValueDictionary
 
 import msgspec
 import torch
@@ -38,12 +39,13 @@ class Center:
         self.job: Job | None = None
         self.closing = False
         self.version = 0
-        """Counts the updates applied in full."""
+        """Counts the workers' exchanges, each when its last chunk of the model is applied."""
         self._identity: m.Identity | None = None
         self._values = torch.empty(0)
         self._seeder: Member | None = None
         self._seeded = 0
-        self._references: dict[tuple[Wire, int], Reference] = {}
+        self._references: WeakValueDictionary[tuple[Wire, int, int], Reference] = WeakValueDictionary()
+        """By encoding, offset and size. Each lasts as long as a member that uses it."""
         self._job_id = self._incarnation = uuid.uuid4().hex
         self._started, self._version_at_start, self._downtime = now, 0, 0.0
         self._restored = False
@@ -64,7 +66,7 @@ class Center:
             if isinstance(member, m.Rejoin):
                 return m.encode(member)
             if isinstance(request, m.Fetch) and self.is_seeded:
-                return self._fetch(request, now)
+                return self._fetch(member, request, now)
             return m.encode(self._serve(member, request, payload, now))
         except m.ProtocolError as error:
             return m.encode(m.Refused(str(error)))
@@ -74,7 +76,7 @@ class Center:
         if known and known.instance == hello.instance and known.session >= hello.session:
             return known.welcome or m.Busy()  # a retry, or a late copy from a connection that was given up
         if self._seeder and self._seeder.name != hello.worker and self.members.is_live(self._seeder, now):
-            return m.Busy()
+            return m.Busy(self._seeded)
         if refusal := self._refusal(hello, known, now):
             logger.warning("Refused %s: %s", hello.worker, refusal)
             return m.Refused(refusal)
@@ -120,7 +122,7 @@ class Center:
         except RuntimeError:
             raise m.ProtocolError("the center has too little memory for this model") from None
         self.members.end_all("the center was seeded again by a worker with more progress")
-        self._identity, self._seeded, self._references = hello.identity, 0, {}
+        self._identity, self._seeded, self._references = hello.identity, 0, WeakValueDictionary()
         if hello.resume_info:
             self._job_id, self.version = hello.resume_info.job, hello.resume_info.version
             self._version_at_start = self.version
@@ -175,12 +177,12 @@ class Center:
             member.ended = "left"
             logger.info("%s left", member.name)
             return m.Ok()
+        if isinstance(request, m.Report):
+            return self._report(member, request, now)
         if not self.is_seeded:
             raise m.ProtocolError("the center is not seeded yet")
         if isinstance(request, m.Push):
             return self._push(member, request, payload)
-        if isinstance(request, m.Report):
-            return self._report(member, request, now)
         if isinstance(request, m.Upload) and self.job:
             self.job.upload(member.name, request, payload, max_bytes=8 * self.limits.max_parameters)
             return m.Ok()
@@ -196,7 +198,7 @@ class Center:
             return m.Ok()
         if seed.offset > self._seeded:
             raise m.ProtocolError("a chunk was skipped")
-        target = self._chunk(self._values, seed.offset)
+        target = self._values[self._span(seed)]
         if (values := _finite_values(payload, target)) is None:
             member.ended = "its weights were not finite"
             raise m.ProtocolError("weights that are not finite cannot seed the center")
@@ -208,48 +210,51 @@ class Center:
                 self.job.begin()
         return m.Ok()
 
-    def _fetch(self, fetch: m.Fetch, now: float) -> list[m.Buffer]:
-        kept = {"candidate": self.job.candidate, "best": self.job.scores.best.center} if self.job else {}
-        source = kept.get(fetch.source)
-        chunk = self._chunk(self._values if source is None else source, fetch.offset)
-        # Counting costs more than a plain chunk does, and only the first chunk's count is read.
-        workers = len(self.members.live(now)) if fetch.offset == 0 or fetch.wire else 1
-        if fetch.wire is None or source is not None:
+    def _fetch(self, member: Member, fetch: m.Fetch, now: float) -> list[m.Buffer]:
+        span, workers = self._span(fetch), len(self.members.live(now))
+        if self.job and (kept := self.job.read(fetch.source, span)) is not None:
+            return m.encode(m.Chunk(self.version, workers), bytes_of(kept))
+        chunk = self._values[span]
+        if fetch.wire is None:
             return m.encode(m.Chunk(self.version, workers), bytes_of(chunk))
-        if (key := (fetch.wire, fetch.offset)) not in self._references:
-            self._references[key] = Reference(chunk.clone(), generation=1)
-        reference = self._references[key]
+        if (key := (fetch.wire, span.start, span.stop)) not in member.references:
+            if (size := member.referenced_values + len(chunk)) > len(self._values):
+                raise m.ProtocolError("a worker must keep to one encoding and one set of fragments")
+            reference = self._references.get(key) or Reference(chunk.clone(), generation=1)
+            member.references[key] = self._references[key] = reference
+            member.referenced_values = size
+        reference = member.references[key]
         payload = reference.describe(chunk, Codec(fetch.wire), fetch.generation, workers)
         return m.encode(m.Chunk(self.version, workers, reference.generation), payload)
 
     def _push(self, member: Member, push: m.Push, payload: m.Buffer) -> m.Reply:
-        if (push.sequence, push.offset) < member.next_push:
+        if push.sequence < member.next_push:
             return m.Ok()  # a retry of what is already in the center
-        if (push.sequence, push.offset) > member.next_push:
+        if push.sequence > member.next_push:
             raise m.ProtocolError("a chunk was skipped")
-        target = self._chunk(self._values, push.offset)
+        target = self._values[span := self._span(push)]
         if (gap := _finite_values(payload, target, push.wire)) is None:
             return self._reset(member, "its update was not finite, and was refused")
-        rule.move_center_(target, gap, push.rate)
         if self.job:
-            self.job.bytes_received += len(payload)
-        member.next_push = (push.sequence, push.offset + len(target))
-        if member.next_push[1] == len(self._values):
-            member.next_push = (push.sequence + 1, 0)
+            self.job.note_push(span, len(payload))
+        rule.move_center_(target, gap, push.rate)
+        member.next_push += 1
+        if span.stop == len(self._values):
             member.staleness, member.distance = max(0, self.version - push.fetched_version), push.distance
             member.exchanges += 1
             self.version = member.version_seen = self.version + 1
         return m.Ok()
 
     def _report(self, member: Member, report: m.Report, now: float) -> m.Reply:
-        job = self.job
+        job = self.job if self.is_seeded else None
         if report.number > member.report_number:
             member.report_number, member.pulse = report.number, report.pulse
             member.activity, member.steps_per_second = report.activity, report.steps_per_second
             if job:  # first, so that an evaluation that outlasted the absence limit still counts
                 job.absorb(member.name, report, now)
             has_stepped, member.steps = report.steps > member.steps, report.steps
-            if has_stepped and (reset := self._note_step(member, now)):
+            member.waits_for_link = report.waits_for_link
+            if (has_stepped or report.waits_for_link) and (reset := self._note_step(member, now)):
                 return reset
         live = self.members.live(now)
         in_flight = max(MIN_CHUNKS_IN_FLIGHT, 2 * len(self._values) // m.CHUNK_VALUES)
@@ -271,10 +276,10 @@ class Center:
         member.resets += 1
         return m.Rejoin(reason)
 
-    def _chunk(self, values: Tensor, offset: int) -> Tensor:
-        if offset % m.CHUNK_VALUES or offset >= len(values):
-            raise m.ProtocolError(f"no chunk begins at offset {offset}")
-        return values[offset : offset + m.CHUNK_VALUES]
+    def _span(self, request: m.Seed | m.Fetch | m.Push) -> slice:
+        if request.offset >= len(self._values):
+            raise m.ProtocolError(f"the model has no value at offset {request.offset}")
+        return slice(request.offset, min(len(self._values), request.offset + request.size))
 
     def _resume_info(self) -> m.ResumeInfo:
         trained = self.job.ledger.unbroken() if self.job else m.Totals()
@@ -319,5 +324,5 @@ def _finite_values(payload: m.Buffer, like: Tensor, wire: Wire | None = None) ->
     """None if the squares do not have a finite sum, which also keeps the center far from overflow."""
     if len(payload) != (size := Codec(wire).bytes_for(len(like)) if wire else like.nbytes):
         raise m.ProtocolError(f"a chunk has {len(payload)} bytes instead of {size}")
-    values = Codec(wire).decode(tensor_of(payload), len(like)) if wire else tensor_of(payload, like.dtype)
+    values = Codec(wire).decode(tensor_of(payload), torch.empty(len(like))) if wire else tensor_of(payload, like.dtype)
     return values if math.isfinite(values.dot(values)) else None

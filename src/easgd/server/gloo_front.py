@@ -1,9 +1,9 @@
-"""The front end of a center that a `torchrun` job hosts in its first rank: a thread for each other rank."""
+"""The front end of a center that a `torchrun` job hosts in its first rank: a thread for each link."""
 
 import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch.distributed as dist
 
@@ -14,13 +14,14 @@ logger = logging.getLogger("easgd")
 
 
 class GlooFront:
-    """Each rank has a group of its own with the host, because a timeout or a death closes a whole group."""
+    """Each rank has groups of its own with the host, because a timeout or a death closes a whole group."""
 
-    def __init__(self, service: Service, groups: Mapping[int, dist.ProcessGroup]) -> None:
+    def __init__(self, service: Service, groups: Mapping[int, Sequence[dist.ProcessGroup]]) -> None:
         self._service = service
         self._threads = [
-            threading.Thread(target=self._serve, args=pair, name=f"easgd-rank-{pair[0]}", daemon=True)
-            for pair in groups.items()
+            threading.Thread(target=self._serve, args=(rank, group), name=f"easgd-rank-{rank}", daemon=True)
+            for rank, pair in groups.items()
+            for group in pair
         ]
         for thread in self._threads:
             thread.start()

@@ -10,9 +10,10 @@ from typing import Any, Protocol
 import msgspec
 from torch import Tensor
 
-from easgd.protocol.messages import Buffer, EvalTask, Lease, Plan, ProtocolError, Report, Totals, Upload
+from easgd.protocol.messages import Buffer, EvalTask, Lease, Plan, ProtocolError, Report, Source, Totals, Upload
 from easgd.reporting.scoreboard import Scoreboard
 from easgd.reporting.summary import Status, Summary
+from easgd.server.frozen import FrozenCenter
 from easgd.server.ledger import Ledger
 from easgd.server.members import Member
 
@@ -41,7 +42,7 @@ class Job:
         self._records = records
         self.ledger = Ledger(trained)
         self.scores = Scoreboard(plan, lambda at, figures: records.add_points("center", at.batches, figures))
-        self.candidate: Tensor | None = None
+        self._candidate: FrozenCenter | None = None
         """The center as it was when the evaluation in progress began."""
         self.bytes_received = self.peak_workers = 0
         self._candidate_at = Totals()
@@ -75,6 +76,19 @@ class Job:
     def outcome(self) -> Summary | None:
         return self._concluded() if self._concluded else None
 
+    def read(self, source: Source, span: slice) -> Tensor | None:
+        """A part of the center that is being evaluated, or of the best one. None stands for the live center."""
+        if source == "candidate" and self._candidate:
+            return self._candidate.read(span)
+        best = self.scores.best.center
+        return best[span] if source == "best" and best is not None else None
+
+    def note_push(self, span: slice, size: int) -> None:
+        """That part of the live center is about to move."""
+        self.bytes_received += size
+        if self._candidate:
+            self._candidate.read(span)
+
     def reclaim(self, is_gone: Callable[[str, float], bool]) -> None:
         """`is_gone` takes a worker, and a multiple of the usual patience with one that shows no progress."""
         self.ledger.reclaim(lambda worker: is_gone(worker, 1.0))
@@ -104,7 +118,10 @@ class Job:
             stragglers = {
                 other.name
                 for other in live
-                if 2 * other.steps_per_second < member.steps_per_second and now - other.last_leased > STRAGGLER_SECONDS
+                if 2 * other.steps_per_second < member.steps_per_second
+                and other.last_heard - other.last_leased > STRAGGLER_SECONDS
+                and other.activity != "waiting"
+                and not other.waits_for_link
             }
             self.ledger.reclaim(stragglers.__contains__)
         if leases := self._leases_for(member.name, report, len(live)):
@@ -135,7 +152,7 @@ class Job:
             elif (last := self._training_is_over()) or self.scores.is_evaluation_due(
                 self._evaluated_at, totals.batches
             ):
-                self.candidate, self._candidate_is_last = center.clone(), last
+                self._candidate, self._candidate_is_last = FrozenCenter(center), last
                 self._candidate_at = msgspec.structs.replace(totals)
                 self._eval_task = worker, EvalTask(next(self._tickets), "candidate")
         return self._eval_task_of(worker)
@@ -210,10 +227,10 @@ class Job:
         return self._eval_task[1] if self._eval_task and self._eval_task[0] == worker else None
 
     def _judge(self, metrics: dict[str, float]) -> None:
-        assert self.candidate is not None
+        assert self._candidate is not None
         ending = self._reason_to_end()  # first, since a gain in this evaluation renews the patience
-        self.scores.record_validation(metrics, self.candidate, self._candidate_at)
-        self.candidate, self._evaluated_at = None, self._candidate_at.batches
+        self.scores.record_validation(metrics, self._candidate.whole(), self._candidate_at)
+        self._candidate, self._evaluated_at = None, self._candidate_at.batches
         if self._candidate_is_last:
             self._ending = ending
 

@@ -1,10 +1,11 @@
 """Who is in the job, and who has gone quiet."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from easgd.protocol.messages import Welcome
+from easgd.protocol.reference import Reference
 
 logger = logging.getLogger("easgd")
 
@@ -38,8 +39,11 @@ class Member:
     welcome: Welcome | None = None
     ended: str | None = None
     """Why the session is over."""
-    next_push: tuple[int, int] = (0, 0)
-    """The sequence number and offset of the first chunk not yet applied."""
+    next_push: int = 0
+    """The sequence number of the first chunk not yet applied."""
+    references: dict[object, Reference] = field(default_factory=dict)
+    referenced_values: int = 0
+    waits_for_link: bool = False
     report_number: int = -1
     pulse: int = -1
     steps: int = 0

@@ -1,14 +1,19 @@
 """The standalone center's front end: one ZeroMQ port, which workers only dial."""
 
+import time
 from collections.abc import Callable
+from itertools import takewhile
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
-from easgd.protocol.messages import MAX_SEALED_BYTES, MAX_WINDOW
+from easgd.protocol import messages as m
+from easgd.protocol import segments
 from easgd.protocol.security import TOKEN_HELP, Address, Keys
 from easgd.server.service import Service
 from easgd.util.errors import UsageError
+
+ABANDONED_SECONDS = 600.0
 
 
 class ZmqFront:
@@ -21,12 +26,14 @@ class ZmqFront:
             raise UsageError(
                 f"listening on {listen} would open the center to other machines, so it needs a token: {TOKEN_HELP}"
             )
+        self._partial: dict[bytes, tuple[segments.Assembly, float]] = {}
+        """For each connection in the middle of a request, its segments and when the last came. The oldest is first."""
         self._context = zmq.Context()
         self._authenticator = ThreadAuthenticator(self._context)
         self._router = router = self._context.socket(zmq.ROUTER)
-        router.maxmsgsize = MAX_SEALED_BYTES
+        router.maxmsgsize = m.MAX_SEALED_BYTES
         # A ROUTER drops replies to a peer that does not read them, so such a peer delays nobody.
-        router.sndhwm, router.rcvhwm = 4 * MAX_WINDOW, MAX_WINDOW
+        router.sndhwm, router.rcvhwm = 2 * m.MAX_REQUESTS * segments.MAX_SEGMENTS, m.MAX_WINDOW
         router.tcp_keepalive, router.tcp_keepalive_idle, router.backlog = 1, 60, 1024
         router.ipv6 = address.is_ipv6
         if keys:
@@ -55,5 +62,24 @@ class ZmqFront:
                 sender, *frames = self._router.recv_multipart(zmq.NOBLOCK, copy=False)
             except zmq.Again:
                 return
-            reply = service.answer([frame.buffer for frame in frames], copy=False)
-            self._router.send_multipart([sender.bytes, *reply])  # which copies it
+            address = sender.bytes
+            for message in self._answer(address, [frame.buffer for frame in frames], service):
+                self._router.send_multipart([address, *message])  # which copies it
+
+    def _answer(self, address: bytes, frames: m.Frames, service: Service) -> list[list[m.Buffer]]:
+        now, request = time.monotonic(), self._partial.pop(address, (segments.Assembly(), 0.0))[0]
+        for stale in list(takewhile(lambda other: now - self._partial[other][1] > ABANDONED_SECONDS, self._partial)):
+            del self._partial[stale]
+        try:
+            if frames[0] == segments.SEGMENT and len(frames) == 2:
+                request.add(frames[1])
+                self._partial[address] = request, now
+                return [[segments.SEGMENT]]
+            if (sizes := segments.read_envelope(frames[0])) is None:
+                return [service.answer(frames, copy=False)]
+            frames = request.complete(frames[1:])
+            if sum(map(len, frames[1:])) != sizes[1]:
+                raise m.ProtocolError(f"a part of a request is missing; none of it arrived for {ABANDONED_SECONDS:g} s")
+        except m.ProtocolError as error:
+            return [m.encode(m.Refused(str(error)))]
+        return segments.cut(service.answer(frames, copy=False), sizes[0])

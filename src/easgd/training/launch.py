@@ -104,11 +104,14 @@ def exchange_group(ranks: RankGroup, device: torch.device) -> dist.ProcessGroup 
     return None
 
 
-def pair_groups(ranks: RankGroup) -> dict[int, dist.ProcessGroup]:
-    """For each other rank, a Gloo group of it and rank 0."""
+def pair_groups(ranks: RankGroup) -> dict[int, list[dist.ProcessGroup]]:
+    """For each other rank, two Gloo groups of it and rank 0: one for transfers, and one for heartbeats."""
     with ranks.failures("connecting to the center"):
         timeout = timedelta(seconds=ranks.timeout)
-        return {rank: dist.new_group([0, rank], timeout, backend="gloo") for rank in range(1, ranks.size)}
+        return {
+            rank: [dist.new_group([0, rank], timeout, backend="gloo") for _ in range(2)]
+            for rank in range(1, ranks.size)
+        }
 
 
 def on_every_rank(ranks: RankGroup, doing: str, action: Callable[[], T]) -> T:

@@ -37,7 +37,7 @@ def save_paths(worker: Worker, ranks: RankGroup, folder: Path) -> None:
         rows = torch.arange(min(worker.task.size("val"), worker.config.eval.batch_size))
 
         def loss(point: Tensor) -> float:
-            return worker.metrics(worker.measure(point.to(worker.device), "val", rows), len(rows))["loss"]
+            return worker.metrics(worker.measure(point, "val", rows), len(rows))["loss"]
 
         paths_figure([path["worker"] for path in paths], paths[0]["center"], loss).savefig(folder / "paths.png")
         show_picture(Curves(folder / "tensorboard"), folder / "paths.png")

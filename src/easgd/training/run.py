@@ -75,7 +75,7 @@ def _run_lockstep(worker: Worker, ranks: RankGroup, progress: Progress) -> int:
 def _check_metric(worker: Worker) -> None:
     """Evaluate two rows now, so that a wrong metric name does not wait for the first epoch to show."""
     if rows := min(2, worker.task.size("val")):
-        totals = worker.measure(worker.layout.flatten(worker.layout.tensors), "val", torch.arange(rows))
+        totals = worker.measure(worker.layout.flatten(), "val", torch.arange(rows))
         require_one_of("eval.metric", worker.config.eval.metric, list(worker.task.metrics(totals, rows)))
 
 

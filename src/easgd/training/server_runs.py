@@ -7,14 +7,12 @@ from pathlib import Path
 import torch.distributed as dist
 from filelock import FileLock
 
-from easgd.exchange.client.connector import new_worker_id
-from easgd.exchange.client.session import Session
+from easgd.exchange.client.connector import dial, new_worker_id
 from easgd.exchange.client.thread import ClientThread
 from easgd.exchange.collective.group import RankGroup
-from easgd.protocol.links import GlooLink, Link, LocalLink
+from easgd.protocol.links import GlooLink, LocalLink
 from easgd.protocol.messages import Frames
 from easgd.protocol.security import Address, Keys
-from easgd.protocol.zmq_link import ZmqLink
 from easgd.reporting.summary import Summary
 from easgd.server.gloo_front import GlooFront
 from easgd.server.members import Limits
@@ -44,8 +42,8 @@ def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progres
         assert service is not None
         return service.answer(frames)
 
-    link: Link = LocalLink(answer) if ranks.rank == 0 else GlooLink(groups[ranks.rank])
-    client = ClientThread(Session(link, worker.name, exchange.timeout))
+    transfers, heartbeats = map(GlooLink, groups[ranks.rank]) if ranks.rank else (LocalLink(answer), LocalLink(answer))
+    client = ClientThread(transfers, heartbeats, worker.name, exchange.timeout)
     checkpoints = folder / "checkpoints" / (worker.name if ranks.rank else "")
     job = on_every_rank(ranks, "reading checkpoints", lambda: LeasedJob(worker, client, checkpoints, progress))
     if ranks.rank == 0:
@@ -73,18 +71,18 @@ def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progres
 
 def run_dialling(worker: Worker, folder: Path, progress: Progress) -> int:
     exchange = worker.config.exchange
-    link = ZmqLink(Address.parse(exchange.address or ""), Keys.find())
+    address, keys = Address.parse(exchange.address or ""), Keys.find()
     with ExitStack() as cleanup:
         worker.name, lock = _claim_id(folder / "workers", exchange.worker_id)
         cleanup.callback(lock.release)
         worker.reseed()
         own = folder / "workers" / worker.name
         log_to_file(own / "logs" / "worker.log")
-        client = ClientThread(Session(link, worker.name, exchange.timeout))
+        client = dial(address, keys, worker.name, exchange.timeout)
         cleanup.callback(client.close)
         job = LeasedJob(worker, client, own / "checkpoints", progress)
         write_text(own / "config.yaml", worker.config.to_yaml())
-        logger.info("%s (%s, in %s) is joining %s", worker.name, worker.device.type, own, link.name)
+        logger.info("%s (%s, in %s) is joining %s", worker.name, worker.device.type, own, client.name)
         job.join()
         stop = StopRequest()
         steps_before = worker.counts.steps

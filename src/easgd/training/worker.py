@@ -43,11 +43,10 @@ class TrainerOptimizer(ElasticOptimizer):
         self._start()
 
     def exchange_now(self) -> None:
-        (self._running or self._start()).exchange_now()
+        (self._running or self._start()).exchange_all()
 
-    def restart_if_due(self) -> None:
-        if self._running and self._running.exchange.is_urgent:
-            self.exchange_now()
+    def restart_if_urgent(self) -> None:
+        (self._running or self._start()).restart_if_urgent()
 
 
 class Worker:
@@ -140,9 +139,9 @@ class Worker:
         return {name: float(value) for name, value in self.task.metrics(totals, rows).items()}
 
     def center(self) -> Tensor:
-        """A flat copy of the center."""
+        """A flat copy of the center, in host memory."""
         with self.optimizer.use_center():
-            return self.layout.flatten(self.layout.tensors)
+            return self.layout.flatten()
 
     def export(self, center: Tensor, folder: Path, test_totals: dict[str, Tensor]) -> None:
         """Fill `folder` with a flat center as a model that stands alone."""

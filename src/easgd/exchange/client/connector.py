@@ -1,18 +1,17 @@
-"""Routes to a center server: by address for a user's own loop, and through the trainer's client."""
+"""Connecting to a center server: by address for a user's own loop, and through the trainer's client."""
 
 import re
 import socket
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 from torch import Tensor
 
 from easgd.core.layout import Layout
-from easgd.core.state import ElasticState
-from easgd.exchange.base import Counters, Exchange, ExchangeOptions
+from easgd.core.staging import CPU
+from easgd.exchange.base import ExchangeContext
 from easgd.exchange.client.exchange import ServerExchange
-from easgd.exchange.client.session import Session
 from easgd.exchange.client.thread import ClientThread
 from easgd.protocol import messages as m
 from easgd.protocol.security import Address, Keys
@@ -40,6 +39,10 @@ def identity_of(layout: Layout, data: str | None = None, settings: Mapping[str, 
         raise UsageError(f"a name or setting is too long for the center, or is not printable: {error}") from None
 
 
+def dial(address: Address, keys: Keys | None, worker: str, timeout: float) -> ClientThread:
+    return ClientThread(ZmqLink(address, keys), ZmqLink(address, keys), worker, timeout)
+
+
 class ThreadConnector:
     def __init__(self, client: ClientThread, identity: m.Identity) -> None:
         self._client, self._identity = client, identity
@@ -47,10 +50,8 @@ class ThreadConnector:
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """A worker takes the center's weights when it joins."""
 
-    def open(
-        self, options: ExchangeOptions, layout: Layout, center: Tensor, state: ElasticState, counters: Counters
-    ) -> tuple[Exchange, bool]:
-        exchange = ServerExchange(self._client, center, options, state.health, counters)
+    def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[ServerExchange, bool]:
+        exchange = ServerExchange(context, self._client, offer(context.empty(context.layout.size, CPU)))
         return exchange, exchange.join(self._identity)
 
 
@@ -64,9 +65,7 @@ class AddressConnector:
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """A worker takes the center's weights when it joins."""
 
-    def open(
-        self, options: ExchangeOptions, layout: Layout, center: Tensor, state: ElasticState, counters: Counters
-    ) -> tuple[Exchange, bool]:
-        identity = identity_of(layout)
-        session = Session(ZmqLink(self._address, Keys.find()), self._worker_id or new_worker_id(), options.timeout)
-        return ThreadConnector(ClientThread(session), identity).open(options, layout, center, state, counters)
+    def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[ServerExchange, bool]:
+        identity = identity_of(context.layout)
+        client = dial(self._address, Keys.find(), self._worker_id or new_worker_id(), context.options.timeout)
+        return ThreadConnector(client, identity).open(context, offer)

@@ -6,42 +6,62 @@ runs behind the next steps, and the next fetch is timed to end just before it is
 
 import logging
 import math
-import statistics
-import time
 import weakref
 from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from easgd.core.health import Health
-from easgd.exchange.base import Counters, ExchangeOptions, Round
-from easgd.exchange.client.session import Fetched, SessionEndedError
-from easgd.exchange.client.staging import Staging
+from easgd.core.codec import OffsetVector
+from easgd.core.fragments import Fragment, tiles
+from easgd.core.rule import Rates
+from easgd.core.staging import CPU
+from easgd.exchange.base import ExchangeContext, Parts, Round, Update
+from easgd.exchange.client import transfers
+from easgd.exchange.client.center_copy import CenterCopy
 from easgd.exchange.client.thread import ClientThread
+from easgd.exchange.client.transfers import Call, Delivery
 from easgd.protocol import messages as m
 
 logger = logging.getLogger("easgd")
 
+DOWNLOAD_VALUES = 2**24
+
+
+@dataclass
+class _Track:
+    """Where one fragment stands."""
+
+    fetch: Future[Delivery | None] | None = None
+    """The one since its last push, once it has been started."""
+    fetched: Delivery | None = None
+    """The last one that was collected."""
+    rates: Rates | None = None
+    pushed: Delivery | None = None
+    sent_in: int = 0
+    """The session of its last push."""
+
 
 class ServerExchange:
-    def __init__(
-        self, client: ClientThread, center: Tensor, options: ExchangeOptions, health: Health, counters: Counters
-    ) -> None:
-        self.center, self.gap = center, torch.zeros_like(center)
-        self._client, self._session = client, client.session
-        self._coupling, self._codec, self._health, self._counters = options.coupling, options.codec, health, counters
-        self._outgoing = self._codec.empty(len(center), center.device) if self._codec else self.gap
-        self._staging = Staging(self.center, self._outgoing)
-        self._push_seconds: float | None = None
-        self._fetch: Future[Fetched] | None = None
-        self._fetched = Fetched(0, 0, 1, 0.0)
-        self._restarted_in = self._sent_in = 0
-        self._recent_steps: deque[float] = deque(maxlen=9)
-        self._step_seconds, self._last_step_at = 0.0, self._clock()
-        self._bytes_before, self._warned_of_cap = counters.bytes_sent, False
+    """Only the training thread changes it. What it submits to the client touches just the buffers that it is given."""
+
+    def __init__(self, context: ExchangeContext, client: ClientThread, center: Tensor) -> None:
+        self._context, self._client, self._session = context, client, client.session
+        self._codec, staging = context.options.codec, context.staging
+        sizes = [self._codec.bytes_for(len(fragment)) for fragment in context.fragments] if self._codec else []
+        offsets = list(staging.empty(sum(sizes), torch.uint8, CPU).zero_().split(sizes))
+        self._copy = CenterCopy(center, context.fragments, self._codec, offsets)
+        self._pool = staging.pool(torch.uint8 if self._codec else center.dtype, CPU)
+        self._tracks = {fragment: _Track() for fragment in context.fragments}
+        self._pushes: deque[tuple[Update, Future[Delivery | None]]] = deque()
+        self._diverged_in: set[int] = set()
+        """Sessions in which this worker sent an update that was not finite."""
+        self._restarted_in = 0
+        self._bytes_before, self._warned_of_cap = context.counters.bytes_sent, False
         self._finalizer = weakref.finalize(self, client.close)
 
     @property
@@ -49,125 +69,176 @@ class ServerExchange:
         return self._session.unfit_since > self._restarted_in
 
     def join(self, identity: m.Identity) -> bool:
-        """Returns whether `center` now holds the job's, from which the worker must start."""
-        upload = self._staging.center_to_host()
+        """Returns whether the worker must start from the job's center, which has then been fetched."""
+        self._client.join(identity, partial(self._copy.seed, self._session))
         try:
-            with self._counters.waiting():
-                self._client.submit(lambda: self._session.join(identity, upload())).result()
-                self._start_fetch().result()
+            self._fetch(self._context.fragments, patiently=True)
+            return self._take_restart()
         except BaseException:
             self.close()
             raise
-        self._last_step_at = self._clock()
-        turn = self.collect(last=True)
-        return turn is not None and turn.restart
 
-    def collect(self, *, last: bool = False) -> Round | None:
-        session = self._session
-        with self._counters.waiting():
-            while True:
-                fetch = self._fetch or self._start_fetch()
-                if not last and not self._client.wait_while_responsive(fetch):
-                    return None
-                self._fetched = fetch.result()
-                if self._fetched.session == session.number:
-                    break
-                self._fetch = None  # of a center that has since restarted, or moved on without this worker
-        self._health.workers_to_reset()
-        restart = self._restarted_in < session.unfit_since <= self._fetched.session
-        if restart:
-            self._restarted_in = self._fetched.session
-        rates = self._coupling.asynchronous_rates(self._fetched.workers)
-        if rates != (asked := self._coupling.rates(rates.workers)) and not self._warned_of_cap:
+    def collect(self, fragment: Fragment, *, last: bool = False) -> Round | None:
+        if not self._fetch([fragment], patiently=last):
+            return None
+        if self.is_urgent and not self._fetch(self._context.fragments, patiently=last):
+            return None
+        track, coupling = self._tracks[fragment], self._context.options.coupling
+        assert track.fetched is not None
+        rates = track.rates = coupling.asynchronous_rates(track.fetched.first_reply.workers)
+        if rates != (asked := coupling.rates(rates.workers)) and not self._warned_of_cap:
             self._warned_of_cap = True
             message = "alpha=%g with beta=%g can diverge on %d asynchronous worker(s); capped at alpha=%g, beta=%g"
             logger.warning(message, asked.alpha, asked.beta, rates.workers, rates.alpha, rates.beta)
-        self._rates = rates
-        pushing, self._push_seconds = self._push_seconds, None
-        transfer_steps = (
-            (pushing + self._fetched.seconds) / self._step_seconds if pushing and self._step_seconds else None
-        )
-        return Round(rates, restart, transfer_steps, holds_last_gap=self._sent_in == self._fetched.session)
+        return Round(rates, self._take_restart(), holds_last_gap=track.sent_in == track.fetched.session)
 
-    def round_gap(self) -> None:
-        if self._codec:
-            self._codec.round_(self.gap, self._outgoing)
+    def center(self, fragment: Fragment) -> OffsetVector:
+        return self._copy.view(fragment)
 
-    def send(self, distance: Tensor, *, last: bool = False) -> None:
-        session, fetched, rate, codec = self._session, self._fetched, self._rates.center_rate, self._codec
-        download, leases = self._staging.gap_to_host(distance), session.leases
-        covered = leases.cover() if leases else []
+    def new_update(self, fragment: Fragment) -> Update:
+        self._reap_pushes()
+        size = self._codec.bytes_for(len(fragment)) if self._codec else len(fragment)
+        return Update(fragment, self._pool.take(size), self._context.empty(1, CPU))
 
-        def push() -> None:
-            gap, norm = download()
-            self._counters.distance = norm
-            self._health.record([] if math.isfinite(norm) else [session.worker])
-            if not math.isfinite(norm):
-                if leases:
-                    leases.confirm(covered)
-                return session.admit_divergence()
-            if fetched.session == session.number:
-                with suppress(SessionEndedError):
-                    began = time.monotonic()
-                    session.push(gap, codec, rate, norm, fetched.version)
-                    self._push_seconds = time.monotonic() - began
-                    if leases and covered:
-                        leases.confirm(covered)
-                        session.report_now = True
-                    return None
-            # The center restarted. Later exchanges make up for a lost one, but none follows the last.
-            while last and not self.is_urgent:
-                with suppress(SessionEndedError):
-                    return session.push(gap, codec, rate, norm, fetched.version)
-            return None
+    def send(self, update: Update, *, leaving: bool = False) -> None:
+        fragment, session, codec, diverged_in = update.fragment, self._session, self._codec, self._diverged_in
+        track, barrier = self._tracks[fragment], self._context.staging.barrier()
+        assert track.fetched is not None and track.rates is not None
+        number, version, rate = track.fetched.session, track.fetched.first_reply.version, track.rates.center_rate
+        others = [norm for index, norm in self._context.counters.distances.items() if index != fragment.index]
+        leases = session.leases
+        trained = leases.cover(number, fragment.index, len(self._tracks)) if leases else 0
 
-        self._fetch, self._sent_in = None, fetched.session
-        self._client.submit(push)
+        def calls() -> Iterator[Call]:
+            barrier()
+            update.prepare()
+            if math.isfinite(norm := float(update.distance)):
+                distance = math.hypot(norm, *filter(math.isfinite, others))
+                yield from transfers.push(
+                    session, fragment.start, len(fragment), update.data, codec, rate, distance, version
+                )
+            else:
+                diverged_in.add(number)
+                yield Call(m.Diverged(session.sender, leases.spent() if leases else []))
 
-    def note_step(self, steps_left: int) -> None:
+        future, report_soon = self._client.submit(calls, number), self._client.report_soon
+
+        def confirm(done: Future[Delivery | None]) -> None:
+            if leases and not done.exception() and done.result() and leases.confirm(number, fragment.index, trained):
+                report_soon()
+
+        future.add_done_callback(confirm)
+        self._pushes.append((update, future))
+        track.fetch, track.sent_in = None, number
+
+    def note_step(self) -> None:
         if self._client.failure:
             raise self._client.failure
-        session, now = self._session, self._clock()
-        seconds, self._last_step_at = now - self._last_step_at, now
-        self._recent_steps.append(seconds)
-        # The median, because now and then the time between two steps holds an evaluation or a wait for data.
-        self._step_seconds = statistics.median_low(self._recent_steps)
-        session.pulse += 1
-        session.steps += 1
-        session.steps_per_second = 1 / max(self._step_seconds, 1e-9)
-        self._counters.bytes_sent = self._bytes_before + session.bytes_sent
-        if self._fetch is None and steps_left * self._step_seconds <= 1.5 * self._fetched.seconds:
-            self._start_fetch()
+        self._session.note_step(self._context.stopwatch.step_seconds)
+        self._reap_pushes()
 
-    def latest_center(self) -> Tensor:
-        """A fetch of its own, which leaves the one that the next exchange uses alone."""
-        if self._client.is_responsive():
-            latest = torch.empty_like(self.center, device="cpu")
-            fetch = self._client.submit(lambda: self._session.fetch("latest", latest))
-            if self._client.wait_while_responsive(fetch) and not fetch.exception():
-                return latest.to(self.center.device)
-        return self.center
+    def prefetch(self, steps_left: Callable[[Fragment], int]) -> None:
+        """It looks at most half a period ahead, which bounds the pushes that can pile up, and so their memory."""
+        step_seconds = self._context.stopwatch.step_seconds
+        in_turn = [self._context.fragments[index] for index in self._context.schedule.in_turn()]
+        for place, fragment in enumerate(sorted(in_turn, key=steps_left)):
+            track, steps = self._tracks[fragment], steps_left(fragment)
+            is_near = track.fetched and steps * step_seconds <= 1.5 * track.fetched.seconds and 2 * place < len(in_turn)
+            if steps == 0 or is_near:
+                self._start_fetch(fragment)
 
-    def leave(self) -> Round | None:
-        self._codec = None  # the center that outlasts the run is exact
-        turn = self.collect(last=True)
+    def transfer_steps(self) -> float | None:
+        deliveries = [delivery for track in self._tracks.values() for delivery in (track.pushed, track.fetched)]
+        if not all(deliveries) or not (step_seconds := self._context.stopwatch.step_seconds):
+            return None
+        return sum(delivery.busy_seconds for delivery in deliveries if delivery) / step_seconds
+
+    def latest_center(self) -> Parts:
+        """A download of its own, which leaves the copy that the next exchanges use alone."""
+        size = self._context.layout.size
+        buffer = torch.empty(min(size, DOWNLOAD_VALUES), dtype=self._context.layout.dtype, device="cpu")
+        for span in tiles(size, DOWNLOAD_VALUES):
+            part = buffer[: span.stop - span.start]
+            future = self._client.submit(partial(transfers.download, self._session, "latest", span.start, part))
+            if not self._client.wait(future, patiently=False) or future.exception():
+                future.cancel()
+                logger.warning(
+                    "%s does not answer. In place of the center, this is %s's copy from its last exchange.",
+                    self._client.name,
+                    self._session.worker,
+                )
+                yield from self._copy.parts()  # all of it, so that old and new are not mixed
+                return
+            yield span.start, part
+
+    def saved_center(self) -> Parts:
+        return self._copy.parts()
+
+    def leave(self) -> tuple[Tensor, bool] | None:
+        for track in self._tracks.values():
+            track.fetch = None
+        self._fetch(self._context.fragments, patiently=True, exact=True)  # the center that outlasts the run is exact
+        restart = self._take_restart()
+        if not restart and any(
+            track.fetched and track.sent_in != track.fetched.session for track in self._tracks.values()
+        ):
+            return None
         self.close()
-        self._counters.bytes_sent = self._bytes_before + self._session.bytes_sent
-        return turn if turn and turn.restart else None
+        self._reap_pushes()
+        return self._copy.values, restart
 
     def close(self) -> None:
         self._finalizer()
 
-    def _clock(self) -> float:
-        """It stops while the worker waits for the link, which is no part of a step's time."""
-        return time.perf_counter() - self._counters.wait_seconds
+    def _start_fetch(self, fragment: Fragment, exact: bool = False) -> Future[Delivery | None]:
+        if (track := self._tracks[fragment]).fetch is None:
+            copy, session, barrier = self._copy, self._session, self._context.staging.barrier()
 
-    def _start_fetch(self) -> Future[Fetched]:
-        session, staged = self._session, self._staging.center_from_host()
+            def calls() -> Iterator[Call]:
+                barrier()
+                yield from copy.fetch(session, fragment, exact)
 
-        def fetch() -> Fetched:
-            with staged() as host:
-                return session.fetch("center", host, self._codec)
+            track.fetch = self._client.submit(calls)
+        return track.fetch
 
-        self._fetch = self._client.submit(fetch)
-        return self._fetch
+    def _fetch(self, fragments: list[Fragment], *, patiently: bool, exact: bool = False) -> bool:
+        """Wait until those fragments have all been fetched in the current session."""
+        with self._context.stopwatch.waiting():
+            while True:
+                for fragment, fetch in [(fragment, self._start_fetch(fragment, exact)) for fragment in fragments]:
+                    if not self._client.wait(fetch, patiently=patiently):
+                        return False
+                    self._tracks[fragment].fetched = fetch.result()
+                # Others are of a center that has since restarted, or moved on without this worker.
+                tracks = [self._tracks[fragment] for fragment in fragments]
+                if not (
+                    stale := [
+                        track for track in tracks if track.fetched and track.fetched.session != self._session.number
+                    ]
+                ):
+                    self._reap_pushes()
+                    return True
+                for track in stale:
+                    track.fetch = None
+
+    def _take_restart(self) -> bool:
+        """Whether to restart now: the center has ordered it, and every fragment has been fetched since."""
+        sessions = [track.fetched.session if track.fetched and track.fetch else 0 for track in self._tracks.values()]
+        if not self._restarted_in < self._session.unfit_since <= min(sessions):
+            return False
+        self._restarted_in, health = min(sessions), self._context.state.health
+        if self._diverged_in:
+            self._diverged_in.clear()
+            health.workers_to_reset({self._session.worker: math.nan})
+        return True
+
+    def _reap_pushes(self) -> None:
+        counters = self._context.counters
+        counters.bytes_sent = self._bytes_before + self._client.bytes_sent
+        while self._pushes and self._pushes[0][1].done():
+            update, future = self._pushes.popleft()
+            if not future.exception() and (delivery := future.result()):
+                self._tracks[update.fragment].pushed = delivery
+                counters.distances[update.fragment.index] = float(update.distance)
+                self._context.state.health.exchanges += update.fragment.index == 0
+                self._pool.give(update.data)  # a void one's may still be being filled

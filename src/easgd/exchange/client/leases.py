@@ -28,7 +28,7 @@ class _HeldLease:
 
 
 class LeaseQueue:
-    """A lease counts as done once it has been trained on and a later exchange has reached the center."""
+    """A lease counts as done once it has been trained on and, after that, every fragment has reached the center."""
 
     def __init__(self) -> None:
         self.changed = threading.Condition()
@@ -45,7 +45,12 @@ class LeaseQueue:
             self._waiting: deque[_HeldLease] = deque()
             self._current: _HeldLease | None = None
             self._trained: list[_HeldLease] = []
-            self._done: list[_HeldLease] = []
+            """Those not yet reported as done."""
+            self._reported = self._confirmed = 0
+            """The first so many of all the session's trained leases are reported, and in the center."""
+            self._sent: dict[int, int] = {}
+            self._arrived: dict[int, int] = {}
+            """For each fragment, how many leases had been trained when its last update was sent, or that arrived."""
             self._eval_task: m.EvalTask | None = None
             self._evaluation: tuple[int, dict[str, float]] | None = None
             self._answered = 0
@@ -78,22 +83,31 @@ class LeaseQueue:
             return 2 * sum(lease.left for lease in self._waiting) <= self.lease_size
 
     def needs_exchange(self) -> bool:
-        return bool(self._trained)
-
-    def cover(self) -> list[_HeldLease]:
-        """The leases whose training is in the exchange that is being sent. Pass them to `confirm`."""
         with self.changed:
-            covered, self._trained = self._trained, []
-            return covered
+            return min(self._sent.values(), default=0) < self._reported + len(self._trained)
 
-    def confirm(self, covered: list[_HeldLease]) -> None:
+    def cover(self, session: int, fragment: int, fragments: int) -> int:
+        """That fragment is being sent. Pass the result to `confirm` once it has arrived."""
         with self.changed:
-            self._done += [lease for lease in covered if lease.session == self._session]
+            if session != self._session:
+                return 0
+            if not self._sent:
+                self._sent, self._arrived = dict.fromkeys(range(fragments), 0), dict.fromkeys(range(fragments), 0)
+            self._sent[fragment] = self._reported + len(self._trained)
+            return self._sent[fragment]
+
+    def confirm(self, session: int, fragment: int, covered: int) -> bool:
+        """Returns whether there are done leases to report."""
+        with self.changed:
+            if session == self._session:
+                self._arrived[fragment] = covered
+                self._confirmed = min(self._arrived.values())
+            return self._confirmed > self._reported
 
     def spent(self) -> list[tuple[int, int, int, int]]:
         """All that has been trained on and not yet reported."""
         with self.changed:
-            leases = [*self._done, *self._trained, *self._waiting, *filter(None, [self._current])]
+            leases = [*self._trained, *self._waiting, *filter(None, [self._current])]
             return [lease.trained() for lease in leases if lease.batches]
 
     def eval_task(self) -> tuple[m.EvalTask, int] | None:
@@ -117,15 +131,17 @@ class LeaseQueue:
     def compose(self) -> dict[str, Any]:
         """The job's fields of a `Report`."""
         with self.changed:
+            done = self._confirmed - self._reported
             fields = {
                 "activity": self.activity,
                 "want": self.lease_size if self.is_low() else 0,
                 "newest_ticket": self._newest_ticket,
-                "done": [lease.trained() for lease in self._done],
+                "done": [lease.trained() for lease in self._trained[:done]],
                 "points": list(self._points),
                 "evaluation": self._evaluation,
             }
-            self._done, self._evaluation = [], None  # the report is retried until it arrives, or the session ends
+            # The report is retried until it arrives, or the session ends.
+            self._trained, self._reported, self._evaluation = self._trained[done:], self._confirmed, None
             self._points.clear()
             return fields
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 
+import torch
 from torch import Tensor
 
 from easgd.core.identity import identity_difference
@@ -33,6 +34,22 @@ def share_weights(ranks: RankGroup, tensors: Mapping[str, Tensor]) -> None:
             raise UsageError(f"the ranks' models differ: '{name}' is {' and '.join(sorted(dtypes))}")
         if len(digests) > 1:
             ranks.broadcast_(tensor, 0)
+
+
+def choose_device(ranks: RankGroup, own: torch.device) -> torch.device:
+    """Where the all-reduce works: on the weights' GPUs under NCCL, and otherwise in host memory."""
+    if ranks.is_local:
+        return own
+    types = ranks.gather(own.type, "comparing devices")
+    if set(types) == {"cuda"} and ranks.backends.get("cuda") == "nccl":
+        return own
+    if "cpu" not in ranks.backends:
+        rank = next(rank for rank, kind in enumerate(types) if kind != "cuda")
+        raise UsageError(
+            f"the weights of {ranks.name(rank)} are on the {types[rank]}, but the process group has only NCCL, which "
+            'needs them on a GPU; move the model there, or start the group with the backend "cpu:gloo,cuda:nccl"'
+        )
+    return torch.device("cpu")
 
 
 def share_center(ranks: RankGroup, manifest: Manifest, center: Tensor, state: ElasticState) -> bool:

@@ -1,145 +1,195 @@
-"""The synchronous exchange: one all-reduce, running behind the next tau steps.
+"""The synchronous exchange: one all-reduce for each fragment, running behind the steps until its next turn.
 
-A worker's move needs only the old center, and nobody needs the new one until the next exchange. So the center
-moves in the background too, and the result is bit for bit that of a blocking exchange.
+A worker's move needs only the old center, and nobody needs the new one until that fragment is next collected. So the
+center moves in the background too, and the result is bit for bit that of a blocking exchange.
 """
 
 import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from easgd.core import rule
-from easgd.core.codec import Codec
-from easgd.core.state import ElasticState
-from easgd.exchange.base import Counters, Round
+from easgd.core.codec import TILE, OffsetVector
+from easgd.core.fragments import Fragment
+from easgd.core.staging import CPU
+from easgd.exchange.base import ExchangeContext, Parts, Round, Update
 from easgd.exchange.collective.group import RankGroup
-from easgd.exchange.collective.reducers import EncodedReducer, PlainReducer, Reducer
-from easgd.exchange.collective.runner import BackgroundRunner, Mark, seconds_between
+from easgd.exchange.collective.reducers import NOTES, EncodedReducer, PlainReducer, Reducer
+from easgd.exchange.collective.runner import BackgroundRunner, Running, StreamRunner, ThreadRunner
 from easgd.util.errors import ExchangeError
 
 logger = logging.getLogger("easgd")
 
 # What each rank tells the others with its gap.
-DISTANCE, IS_TRAINING, STEP_SECONDS, TRANSFER_SECONDS = range(NOTES := 4)
+DISTANCE, IS_TRAINING, STEP_SECONDS, TRANSFER_SECONDS = range(NOTES)
+
+
+@dataclass(frozen=True)
+class _InFlight:
+    running: Running
+    buffer: Tensor
+    notes: Tensor
+    is_filler: bool
 
 
 class AllReduceExchange:
+    """`device` is where the collectives work. Ranks act on a transfer's notes only when they collect its fragment,
+    and not when it happens to end, so they all take the same decisions at the same steps."""
+
     is_urgent = False
 
-    def __init__(
-        self,
-        ranks: RankGroup,
-        center: Tensor,
-        rates: rule.Rates,
-        codec: Codec | None,
-        state: ElasticState,
-        counters: Counters,
-    ) -> None:
-        self._ranks, self._rates, self._health, self._counters = ranks, rates, state.health, counters
-        self._reducer: Reducer
-        if codec is None:
-            self._reducer, state.remainders = PlainReducer(ranks, center, NOTES), {}
-        else:
-            shard = f"{ranks.rank} of {ranks.size}"  # under another worker count, a saved one fits no shard
-            self._reducer = encoded = EncodedReducer(ranks, center, NOTES, codec, state.remainders.get(shard))
-            state.remainders = {shard: encoded.remainder}
-        self.center, self.gap = center, self._reducer.gap
-        self._runner = BackgroundRunner[Tensor](
-            center.device, blocks_host=not (center.is_cuda and ranks.device.type == "cuda")
+    def __init__(self, context: ExchangeContext, ranks: RankGroup, center: Tensor, device: torch.device) -> None:
+        self._context, self._ranks, self._center, self._device = context, ranks, center, device
+        self._fragments, self._health, options = context.fragments, context.state.health, context.options
+        self._rates = options.coupling.synchronous_rates(ranks.size)
+        self._reducers = self._build_reducers()
+        self._pool = context.staging.pool(torch.uint8 if options.codec else center.dtype, center.device)
+        self._runner: BackgroundRunner
+        self._runner = (
+            StreamRunner(context.staging, options.timeout) if device.type == "cuda" else ThreadRunner(context.staging)
         )
-        self._host_notes = torch.empty(
-            ranks.size, NOTES, dtype=self._reducer.own_notes.dtype, device="cpu", pin_memory=center.is_cuda
-        )
-        self._in_flight: Callable[[], tuple[Tensor, float]] | None = None
+        self._buffers: dict[int, Tensor] = {}
+        self._in_flight: dict[Fragment, _InFlight] = {}
         self._failure: ExchangeError | None = None
+        self._last_sent = self._fragments[0]
         self._ranks_training = ranks.size
         self._identical_rounds = 0
+        self._seconds = [0.0] * len(self._fragments)
+        """How long each fragment's last transfer ran."""
+        self._unread_transfer_steps: dict[Fragment, float] = {}
         self._transfer_steps: float | None = None
-        self._step_seconds = self._transfer_seconds = 0.0
-        self._steps = 0
-        self._sent_at: Mark | None = self._runner.mark()
-        self._last_period: tuple[Mark, Mark, int] | None = None
 
-    def collect(self, *, last: bool = False) -> Round:
+    def _build_reducers(self) -> list[Reducer]:
+        context, ranks, rate, codec = self._context, self._ranks, self._rates.center_rate, self._context.options.codec
+        tile = TILE if self._device == CPU else context.staging.tile
+        saved, context.state.remainders = context.state.remainders, {}
+        if codec is None:
+            return [PlainReducer(ranks, self._center[fragment.span], rate, tile) for fragment in self._fragments]
+        reducers, count = list[Reducer](), len(self._fragments)
+        for fragment in self._fragments:
+            # Under another count of ranks or fragments, a saved remainder fits no shard.
+            key = f"{ranks.rank} of {ranks.size}" + f", fragment {fragment.index} of {count}" * (count > 1)
+            remainder = context.empty(EncodedReducer.shard_size(len(fragment), ranks.size), self._center.device)
+            context.state.remainders[key] = remainder.copy_(saved[key]) if key in saved else remainder.zero_()
+            reducers.append(EncodedReducer(ranks, self._center[fragment.span], rate, tile, codec, remainder))
+        return reducers
+
+    def collect(self, fragment: Fragment, *, last: bool = False) -> Round:
         if self._failure:
             raise self._failure
-        now = self._runner.mark()
-        self._complete()
-        if self._sent_at is not None and not self._steps:  # with no delay, the steps are still to come
-            self._sent_at = self._runner.mark()
-        elif self._sent_at is not None:
-            if self._last_period:  # a device has yet to reach the end of this one
-                self._step_seconds = seconds_between(*self._last_period[:2]) / self._last_period[2]
-            self._last_period, self._sent_at = (self._sent_at, now, self._steps), None
-        restart = self._ranks.name(self._ranks.rank) in self._health.workers_to_reset()
-        transfer_steps, self._transfer_steps = self._transfer_steps, None
-        return Round(self._rates, restart, transfer_steps)
+        self._complete(fragment)
+        self._transfer_steps = self._unread_transfer_steps.pop(fragment, self._transfer_steps)
+        workers, unread = [], self._health.unread
+        for offset in sorted(offset for offset in unread if fragment.start <= offset < fragment.stop):
+            self._health.exchanges += offset == 0
+            self._warn_if_identical(list(unread[offset].values()))
+            workers += self._health.workers_to_reset(unread.pop(offset), later_in_flight=len(self._fragments) - 1)
+        if restart := self._ranks.name(self._ranks.rank) in workers:
+            self._complete_all()
+        return Round(self._rates, restart)
 
-    def round_gap(self) -> None:
-        self._reducer.round_gap()
+    def center(self, fragment: Fragment) -> OffsetVector:
+        return OffsetVector(self._center[fragment.span])
 
-    def send(self, distance: Tensor, *, last: bool = False) -> None:
-        notes = self._reducer.own_notes
-        notes[DISTANCE].copy_(distance)
-        notes[IS_TRAINING].fill_(not last)
-        notes[STEP_SECONDS].fill_(self._step_seconds)
-        notes[TRANSFER_SECONDS].fill_(self._transfer_seconds)
-        self._steps, self._sent_at = 0, self._runner.mark()
-        self._in_flight = self._runner.start(self._move_center)
-        self._counters.bytes_sent += self._reducer.bytes_sent
+    def new_update(self, fragment: Fragment) -> Update:
+        for other in [other for other, entry in self._in_flight.items() if entry.running.done()]:
+            self._complete(other)  # which frees its buffer
+        reducer = self._reducers[fragment.index]
+        buffer = self._buffers[fragment.index] = self._pool.take(reducer.buffer_size)
+        return Update(fragment, buffer[: reducer.data_size], self._context.empty(1, buffer.device))
 
-    def note_step(self, steps_left: int) -> None:
-        self._steps += 1
+    def send(self, update: Update, *, leaving: bool = False, is_filler: bool = False) -> None:
+        fragment, device = update.fragment, self._device
+        reducer, buffer = self._reducers[fragment.index], self._buffers.pop(fragment.index)
+        notes = self._context.empty(self._ranks.size * NOTES, CPU).view(-1, NOTES)
+        figures = {
+            IS_TRAINING: not leaving,
+            STEP_SECONDS: self._context.stopwatch.step_seconds,
+            TRANSFER_SECONDS: sum(self._seconds) if all(self._seconds) else 0.0,
+        }
 
-    def latest_center(self) -> Tensor:
-        self._complete()
-        return self.center
+        def move_center() -> None:
+            update.prepare()
+            own = torch.empty(NOTES, dtype=notes.dtype, device=device)
+            own[DISTANCE : DISTANCE + 1].copy_(update.distance, non_blocking=True)
+            for column, figure in figures.items():  # a tensor made from a list would wait for the device
+                own[column].fill_(figure)
+            notes.copy_(
+                reducer.move_center(buffer.to(device, non_blocking=True), own), non_blocking=device.type == "cuda"
+            )
 
-    def leave(self) -> Round | None:
-        turn, distance = self.collect(), self._counters.distance
+        uses = [buffer, update.distance, self._center, *self._context.state.remainders.values()]
+        self._in_flight[fragment] = _InFlight(self._runner.start(move_center, uses), buffer, notes, is_filler)
+        self._last_sent = fragment
+        self._context.counters.bytes_sent += reducer.bytes_sent
+
+    def note_step(self) -> None:
+        pass
+
+    def prefetch(self, steps_left: Callable[[Fragment], int]) -> None:
+        pass
+
+    def transfer_steps(self) -> float | None:
+        steps, self._transfer_steps = self._transfer_steps, None
+        return steps
+
+    def latest_center(self) -> Parts:
+        self._complete_all()
+        yield 0, self._center
+
+    saved_center = latest_center
+
+    def leave(self) -> tuple[Tensor, bool]:
+        """Other ranks may still be training. Until they have all left, this one joins their all-reduces with zeros."""
+        first = self._last_sent.index + 1
+        restarts = [self.collect(fragment).restart for fragment in self._fragments[first:] + self._fragments[:first]]
         while self._ranks_training:
-            self.gap.zero_()
-            self.round_gap()
-            self.send(self.gap.new_zeros(()), last=True)
-            self.collect()
-        self._counters.distance = distance
+            filler = self.new_update(self._fragments[(self._last_sent.index + 1) % len(self._fragments)])
+            filler.data.zero_()
+            filler.distance.zero_()
+            self.send(filler, leaving=True, is_filler=True)
+            self.collect(filler.fragment)
         self._ranks.release()
-        return turn if turn.restart else None
+        return self._center, any(restarts)
 
     def close(self) -> None:
         with suppress(ExchangeError):
-            self._complete()
+            self._complete_all()
 
-    def _move_center(self) -> Tensor:
-        return self._host_notes.copy_(self._reducer.move(self.center, self._rates.center_rate), non_blocking=True)
+    def _complete_all(self) -> None:
+        for fragment in list(self._in_flight):
+            self._complete(fragment)
 
-    def _complete(self) -> None:
-        """Wait for the exchange in flight, if there is one, and read its notes."""
-        if self._in_flight is None:
+    def _complete(self, fragment: Fragment) -> None:
+        """Wait for the fragment's transfer, if there is one, and keep its notes until it is collected."""
+        if (entry := self._in_flight.get(fragment)) is None:
             return
         try:
-            with self._counters.waiting(), self._ranks.failures("exchanging"):
-                notes, self._transfer_seconds = self._in_flight()
+            with self._context.stopwatch.waiting(), self._ranks.failures("exchanging", only=TimeoutError):
+                self._seconds[fragment.index] = entry.running.result()
         except ExchangeError as error:
-            self._failure, self._in_flight = error, None
+            self._failure, self._in_flight = error, {}
             raise
-        self._in_flight = None
-        distances, is_training, step_seconds, transfer_seconds = notes.T.tolist()
-        self._ranks_training = int(sum(is_training))
-        self._counters.distance = distances[self._ranks.rank]
-        self._health.record([self._ranks.name(rank) for rank, d in enumerate(distances) if not math.isfinite(d)])
-        self._warn_if_identical(distances)
+        del self._in_flight[fragment]
+        self._pool.give(entry.buffer)
+        distances, is_training, step_seconds, transfer_seconds = entry.notes.T.tolist()
+        self._health.unread[fragment.start] = {self._ranks.name(rank): d for rank, d in enumerate(distances)}
+        if fragment == self._last_sent:
+            self._ranks_training = int(sum(is_training))
+        if not entry.is_filler:
+            self._context.counters.distances[fragment.index] = abs(distances[self._ranks.rank])
         # The slowest rank sets the pace. It also joins each transfer last, so its time holds no waiting for others.
-        self._transfer_steps = min(transfer_seconds) / max(step_seconds) if max(step_seconds) else None
+        if min(transfer_seconds) and max(step_seconds):
+            self._unread_transfer_steps[fragment] = min(transfer_seconds) / max(step_seconds)
 
     def _warn_if_identical(self, distances: list[float]) -> None:
         if len(distances) > 1 and len(set(distances)) == 1 and 0 < distances[0] < math.inf:
             self._identical_rounds += 1
-            if self._identical_rounds == 3 and self._health.exchanges <= 4:
+            if self._identical_rounds == 3 * len(self._fragments) and self._health.exchanges <= 4:
                 logger.warning(
                     "All ranks hold the same weights. Either something still averages their gradients, such as a "
                     "framework's DistributedDataParallel, or they are given the same data."

@@ -1,6 +1,7 @@
-"""A private process group, and the few blocking collectives that set-up and checkpoints need."""
+"""A private process group, whose collectives fail with an error that says what happened."""
 
 import json
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,8 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from easgd.core.fragments import tiles
+from easgd.core.staging import wait_for
 from easgd.util.errors import ExchangeError, UsageError
 from easgd.util.memory import bytes_of, tensor_of
+
+# NCCL's watchdog ends the process at its own deadline, so that comes after ours, which raises an error.
+WATCHDOG_MARGIN_SECONDS = 120.0
+BROADCAST_BYTES = 2**26
 
 
 class RankGroup:
@@ -29,62 +36,117 @@ class RankGroup:
         alone: bool = False,
     ) -> None:
         self.timeout = timeout
-        self.group: dist.ProcessGroup | None = None
         self.members, self.rank, self.size = [0], 0, 1
-        self.device = torch.device("cpu")
-        """Where the group's backend wants its tensors."""
+        self.backends: dict[str, str] = {}
+        """The backend's name for each type of device."""
+        self._groups: dict[str, Any] = {}
+        self._device = torch.device("cpu")
         if alone or not (dist.is_available() and dist.is_initialized()):
             return
         if process_group is not None and dist.get_rank(process_group) < 0:
             raise UsageError(f"rank {dist.get_rank()} is not a member of the process_group it was given")
-        self.group = process_group or dist.group.WORLD
-        self.members = dist.get_process_group_ranks(self.group)
-        self.rank, self.size = dist.get_rank(self.group), len(self.members)
-        if "gloo" not in dist.get_backend_config(self.group) and torch.cuda.is_available():
-            on_gpu = device is not None and device.type == "cuda"
-            self.device = device if device and on_gpu else torch.device("cuda", torch.cuda.current_device())
-        backend, self._is_everyone = dist.get_backend(self.group), self.size == dist.get_world_size()
-        if not self._is_everyone:
-            # Torch names a group that only its members form after how many groups each already has.
-            count = len(dist.distributed_c10d._world.pg_names)
-            for _ in range(max(self.gather(count, "forming the process group")) - count):
-                dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
-        with self.failures("forming the process group"):
-            self.group = dist.new_group(
-                self.members,
-                timeout=timedelta(seconds=timeout),
-                backend=backend if backend in ("gloo", "nccl") else None,
-                use_local_synchronization=not self._is_everyone,
+        parent = process_group or dist.group.WORLD
+        self.members = dist.get_process_group_ranks(parent)
+        self.rank, self.size = dist.get_rank(parent), len(self.members)
+        self.backends = dict(pair.split(":") for pair in dist.get_backend_config(parent).split(","))
+        if "cpu" not in self.backends:
+            self._device = (
+                device if device and device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
             )
+        self._groups = dict.fromkeys(self.backends, parent)
+        self._is_everyone = self.size == dist.get_world_size()
+        self._groups = self._form_groups(parent)
+
+    @property
+    def is_local(self) -> bool:
+        """There is no process group, and so nothing to send."""
+        return not self._groups
+
+    def _form_groups(self, parent: Any) -> dict[str, Any]:
+        own, late = timedelta(seconds=self.timeout), timedelta(seconds=self.timeout + WATCHDOG_MARGIN_SECONDS)
+        if self._is_everyone:
+            backend: str = dist.get_backend(parent)
+            if backend not in ("gloo", "nccl"):
+                backend = dist.get_backend_config(parent)
+            with self.failures("forming the process group"):
+                timeout = late if "nccl" in self.backends.values() else own
+                return dict.fromkeys(self.backends, dist.new_group(self.members, timeout, backend))
+        # `new_group` may split NCCL's communicator, which needs every rank of the job. Bare backends need only these.
+        prefix = self.gather(uuid.uuid4().hex, "forming the process group")[0]
+        store, groups = dist.PrefixStore(f"easgd/{prefix}", parent.get_group_store()), dict[str, Any]()
+        with self.failures("forming the process group"):
+            if "cpu" in self.backends:
+                groups["cpu"] = dist.ProcessGroupGloo(dist.PrefixStore("cpu", store), self.rank, self.size, own)
+            if self.backends.get("cuda") == "nccl":
+                options = dist.ProcessGroupNCCL.Options()
+                options._timeout = late
+                groups["cuda"] = dist.ProcessGroupNCCL(dist.PrefixStore("cuda", store), self.rank, self.size, options)
+        return groups
 
     def release(self) -> None:
-        """Free the group's threads and sockets. That of only some ranks stays, or its name would be used again."""
-        if self.group is not None and self._is_everyone:
-            dist.destroy_process_group(self.group)
-        self.group = None
+        """Free the group's threads and sockets."""
+        groups, self._groups = set(self._groups.values()), {}
+        for group in groups:
+            dist.destroy_process_group(group) if self._is_everyone else group.shutdown()
 
     def name(self, rank: int) -> str:
         return f"rank {self.members[rank]}"
 
     @contextmanager
-    def failures(self, doing: str) -> Iterator[None]:
-        """Turns the transport's errors into one that says what happened."""
+    def failures(self, doing: str, only: type[Exception] = Exception) -> Iterator[None]:
+        """Turns the transport's errors into one that says what happened. Faults of this machine stay as they are."""
         try:
             yield
-        except RuntimeError as error:
+        except (ExchangeError, torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except (RuntimeError, TimeoutError) as error:
+            if not isinstance(error, only) or "allocate memory" in str(error) or "out of memory" in str(error):
+                raise
             raise ExchangeError(
                 f"{self.name(self.rank)} lost contact with another rank while {doing}: that rank has died, or has "
                 f"not kept up for {self.timeout:g} s (the timeout). The transport said: {str(error).splitlines()[0]}"
             ) from error
 
+    # The group is passed by position: given as a keyword, torch's error logger fails on a bare backend.
+
+    def all_reduce_(self, tensor: Tensor, doing: str, op: Any = dist.ReduceOp.SUM, async_op: bool = False) -> Any:
+        with self.failures(doing):
+            return self._groups and dist.all_reduce(tensor, op, self._groups[tensor.device.type], async_op)
+
+    def all_to_all(self, tensor: Tensor, doing: str) -> Tensor:
+        """`tensor` has a row for each rank. The result has each rank's row for this one."""
+        if self.is_local:
+            return tensor
+        received = torch.empty_like(tensor)
+        with self.failures(doing):
+            dist.all_to_all_single(received, tensor, None, None, self._groups[tensor.device.type])
+        return received
+
+    def all_gather(self, tensor: Tensor, doing: str) -> Tensor:
+        """A row for each rank."""
+        if self.is_local:
+            return tensor[None]
+        rows = tensor.new_empty(self.size, len(tensor))
+        with self.failures(doing):
+            dist.all_gather(list(rows), tensor, self._groups[tensor.device.type])
+        return rows
+
     @torch.no_grad()
     def broadcast_(self, tensor: Tensor, source: int) -> None:
-        if self.group is not None:
-            staged = tensor.detach().to(self.device).contiguous()
+        """It blocks, and goes in parts so that a center in host memory needs no copy on the device."""
+        if self.is_local:
+            return
+        whole = tensor.detach().contiguous()
+        data = whole.view(-1).view(torch.uint8)
+        for tile in tiles(len(data), BROADCAST_BYTES):
+            staged = data[tile].to(self._device)
             with self.failures("sharing weights"):
-                dist.broadcast(staged.view(-1).view(torch.uint8), self.members[source], self.group)
+                dist.broadcast(staged, None, self._groups[self._device.type], group_src=source)
+            self._wait("sharing weights")
             if self.rank != source:
-                tensor.copy_(staged)
+                data[tile].copy_(staged)
+        if self.rank != source and not tensor.is_contiguous():
+            tensor.copy_(whole)
 
     def broadcast_bytes(self, data: bytes, source: int) -> bytes:
         length = self.gather(len(data), "sharing state")[source]
@@ -94,14 +156,20 @@ class RankGroup:
 
     def gather(self, value: Any, doing: str) -> list[Any]:
         """Every rank's JSON-serialisable value, in rank order. `doing` completes the error if a rank is lost."""
-        data = json.dumps(value).encode()
-        if self.group is None:
-            return [json.loads(data)]
-        with self.failures(doing):
-            longest = int(max(self._all_gather(torch.tensor([len(data)]))))
-            return [json.loads(bytes(bytes_of(piece))) for piece in self._all_gather(tensor_of(data.ljust(longest)))]
 
-    def _all_gather(self, tensor: Tensor) -> list[Tensor]:
-        pieces = [torch.empty_like(tensor, device=self.device) for _ in self.members]
-        dist.all_gather(pieces, tensor.to(self.device), self.group)
-        return [piece.cpu() for piece in pieces]
+        def on_host(tensor: Tensor) -> Tensor:
+            rows = self.all_gather(tensor.to(self._device), doing)
+            self._wait(doing)
+            return rows.cpu()
+
+        data = json.dumps(value).encode()
+        if self.is_local:
+            return [json.loads(data)]
+        longest = int(on_host(torch.tensor([len(data)], device="cpu")).max())
+        return [json.loads(bytes(bytes_of(row))) for row in on_host(tensor_of(data.ljust(longest)))]
+
+    def _wait(self, doing: str) -> None:
+        """NCCL only queues a collective, and reports no error when a rank on the same machine dies."""
+        if self._device.type == "cuda":
+            with self.failures(doing):
+                wait_for(torch.cuda.current_stream(self._device).record_event(), self.timeout)

@@ -1,81 +1,98 @@
-"""Where an exchange runs while training goes on: a thread, a CUDA stream, or both."""
+"""Where all-reduces run while training goes on: on a thread, or on a CUDA stream. Both take their tasks in order."""
 
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from contextlib import nullcontext
-from typing import Generic, TypeVar
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
-T = TypeVar("T")
-Mark = float | torch.cuda.Event
-
-
-class BackgroundRunner(Generic[T]):
-    """Runs one task at a time. NCCL only queues work, so it needs no thread, and its order stays the program's."""
-
-    def __init__(self, device: torch.device, blocks_host: bool) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._tasks: queue.SimpleQueue[Callable[[], None] | None] | None = None
-        if blocks_host:
-            self._tasks = queue.SimpleQueue()
-            thread = threading.Thread(target=_work, args=(self._tasks,), name="easgd-exchange", daemon=True)
-            thread.start()
-            weakref.finalize(self, _end, self._tasks, thread)
-
-    def mark(self) -> Mark:
-        """Now, for the work that the calling thread has queued. On CUDA the host's clock would run ahead of it."""
-        if self._stream is None:
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._stream.device))
-        return event
-
-    def start(self, task: Callable[[], T]) -> Callable[[], tuple[T, float]]:
-        """Returns what waits for the task's result and its seconds. That waits for no device work queued later."""
-        began, done = self.mark(), Future[tuple[T, Mark]]()
-
-        def run() -> None:
-            try:
-                with torch.no_grad(), torch.cuda.stream(self._stream) if self._stream else nullcontext():
-                    if isinstance(began, torch.cuda.Event):
-                        began.wait()
-                    done.set_result((task(), self.mark()))
-            except Exception as error:  # raised again in the thread that waits
-                done.set_exception(error)
-
-        def wait() -> tuple[T, float]:
-            result, ended = done.result()
-            return result, seconds_between(began, ended)
-
-        if self._tasks is None:
-            run()
-        else:
-            self._tasks.put(run)
-        return wait
+from easgd.core.staging import Staging, wait_for
 
 
-def seconds_between(began: Mark, ended: Mark) -> float:
-    """Waits until the device has reached `ended`."""
-    if isinstance(began, float):
-        assert isinstance(ended, float)
-        return ended - began
-    assert isinstance(ended, torch.cuda.Event)
-    ended.synchronize()
-    return float(began.elapsed_time(ended)) / 1e3
+class Running(Protocol):
+    def done(self) -> bool: ...
+
+    def result(self) -> float:
+        """Waits for the task, and gives the seconds that it ran."""
 
 
-def _work(tasks: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
-    while task := tasks.get():
-        task()
-        del task  # or it would keep its exchange alive
+class BackgroundRunner(Protocol):
+    def start(self, task: Callable[[], None], uses: Iterable[Tensor]) -> Running:
+        """The task follows all that the training thread has queued so far. `uses` are the tensors that it touches."""
 
 
-def _end(tasks: "queue.SimpleQueue[Callable[[], None] | None]", thread: threading.Thread) -> None:
+class ThreadRunner:
+    """For collectives in host memory, which block. After one task has failed, the later ones fail with it."""
+
+    def __init__(self, staging: Staging) -> None:
+        self._staging = staging
+        self._tasks: _Tasks = queue.SimpleQueue()
+        thread = threading.Thread(target=_work, args=(self._tasks,), name="easgd-exchange", daemon=True)
+        thread.start()
+        weakref.finalize(self, _end, self._tasks, thread)
+
+    def start(self, task: Callable[[], None], uses: Iterable[Tensor]) -> Running:
+        future = Future[float]()
+        self._tasks.put((self._staging.barrier(), task, future))
+        return future
+
+
+class StreamRunner:
+    """For NCCL, which only queues work. It needs no thread, so every rank issues its collectives in program order."""
+
+    def __init__(self, staging: Staging, timeout: float) -> None:
+        self._staging, self._timeout = staging, timeout
+        self._stream = torch.cuda.Stream(staging.device)
+
+    def start(self, task: Callable[[], None], uses: Iterable[Tensor]) -> Running:
+        for tensor in uses:
+            if tensor.is_cuda:
+                tensor.record_stream(self._stream)  # or dropping the optimizer would free it in mid-exchange
+        if (queued := self._staging.record_event()) is not None:
+            self._stream.wait_event(queued)
+        began = self._stream.record_event(torch.cuda.Event(enable_timing=True))
+        with torch.cuda.stream(self._stream):
+            task()
+        return _Queued(began, self._stream.record_event(torch.cuda.Event(enable_timing=True)), self._timeout)
+
+
+class _Queued:
+    def __init__(self, began: torch.cuda.Event, ended: torch.cuda.Event, timeout: float) -> None:
+        self._began, self._ended, self._timeout = began, ended, timeout
+
+    def done(self) -> bool:
+        return bool(self._ended.query())
+
+    def result(self) -> float:
+        wait_for(self._ended, self._timeout)
+        return float(self._began.elapsed_time(self._ended)) / 1e3
+
+
+_Tasks = queue.SimpleQueue[tuple[Callable[[], None], Callable[[], None], Future[float]] | None]
+
+
+def _work(tasks: _Tasks) -> None:
+    failure: Exception | None = None
+    while entry := tasks.get():
+        barrier, task, future = entry
+        try:
+            if failure:
+                raise failure
+            barrier()
+            began = time.perf_counter()
+            task()
+            future.set_result(time.perf_counter() - began)
+        except Exception as error:  # raised again in the thread that waits
+            future.set_exception(failure := error)
+        del entry, barrier, task, future  # or they would keep their exchange alive
+
+
+def _end(tasks: _Tasks, thread: threading.Thread) -> None:
     """A Gloo wait that returns during interpreter shutdown aborts the process, so let it return now.
 
     The wait is short, because a rank that is exiting on an error should not hold up the others' restart.

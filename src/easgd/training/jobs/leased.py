@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ import msgspec
 import torch
 from torch import Tensor
 
+from easgd.exchange.client import transfers
 from easgd.exchange.client.connector import ThreadConnector, identity_of
-from easgd.exchange.client.leases import LeaseQueue
 from easgd.exchange.client.session import Session
 from easgd.exchange.client.thread import ClientThread
 from easgd.exchange.collective.group import RankGroup
@@ -67,8 +68,8 @@ class LeasedJob:
     def __init__(self, worker: Worker, client: ClientThread, checkpoints: Path, progress: Progress) -> None:
         self._worker, self._client, self._progress = worker, client, progress
         self._session, config = client.session, worker.config
-        self._leases = self._session.leases = LeaseQueue()
-        self._session.plan = self._plan = proposed_plan(worker)
+        self._plan = proposed_plan(worker)
+        self._leases = self._session.take_part_in(self._plan)
         self._checkpoints = Checkpoints(checkpoints, RankGroup(None, math.inf, alone=True), config.checkpoint.keep)
         worker.couple(server=ThreadConnector(client, job_identity(worker)))
         worker.states.register("membership", _Membership(self._session))
@@ -109,7 +110,7 @@ class LeasedJob:
         if reply and reply.summary:
             self._save()
             return msgspec.convert(reply.summary, Summary)
-        self._session.deadline = time.monotonic() + LEAVE_SECONDS
+        self._client.give_up_after(LEAVE_SECONDS)
         if self._client.is_responsive():
             with suppress(ExchangeError, DivergedError):
                 self._worker.optimizer.finish()
@@ -132,8 +133,8 @@ class LeasedJob:
                 batches: range | list[int] = taken[0]
                 self._position = max(self._position, taken[1] + len(batches))
                 self._follow_plan()
-                worker.optimizer.restart_if_due()  # within the step, it would cost these batches' gradient
-            elif client.is_responsive() or client.failure or leases.exhausted:
+                worker.optimizer.restart_if_urgent()  # within the step, it would cost these batches' gradient
+            elif not client.is_out_of_reach() or client.failure or leases.exhausted:
                 self._idle()
                 continue
             else:  # the center is out of reach, and this training is on top of the job's budget
@@ -158,7 +159,7 @@ class LeasedJob:
         leases, began = self._leases, time.perf_counter()
         if self._client.failure:
             raise self._client.failure
-        self._session.pulse += 1
+        self._session.note_alive()
         if leases.exhausted:
             leases.activity = "waiting"
             if leases.needs_exchange():
@@ -176,13 +177,17 @@ class LeasedJob:
             return
         eval_task, session = owed
         if self._eval_task is None or self._eval_task[0] != owed:
-            center = torch.empty(self._worker.layout.size, dtype=self._worker.layout.dtype, device="cpu")
-            self._eval_task = owed, self._client.submit(lambda: self._session.fetch(eval_task.source, center)), center
+            center = self._worker.layout.empty()
+            self._eval_task = (
+                owed,
+                self._client.submit(partial(transfers.download, self._session, eval_task.source, 0, center)),
+                center,
+            )
         if not self._eval_task[1].done():
             return
         (_, fetch, center), self._eval_task = self._eval_task, None
         fetch.result()
-        self._leases.activity, center = "evaluating", center.to(self._worker.device)
+        self._leases.activity = "evaluating"
         split: Split = "val" if eval_task.source == "candidate" else "test"
         size = self._worker.task.size(split)
         totals = self._worker.measure(center, split, torch.arange(size), self._beat)
@@ -195,7 +200,7 @@ class LeasedJob:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             self._worker.export(center, folder, totals)
-            upload = self._client.submit(lambda: self._session.upload(eval_task.ticket, session, folder))
+            upload = self._client.submit(partial(transfers.upload, self._session, eval_task.ticket, folder), session)
             while wait([upload], timeout=0.1).not_done:
                 self._beat()
             upload.result()
@@ -204,7 +209,7 @@ class LeasedJob:
         """Between the parts of an evaluation, which may outlast the time that a signal allows."""
         if self._stop:
             raise _StoppedError
-        self._session.pulse += 1
+        self._session.note_alive()
 
     def _save(self) -> bool:
         self._saved_at = time.monotonic()

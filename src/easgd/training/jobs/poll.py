@@ -45,8 +45,7 @@ class Poll:
         self._interval = self._steps_left = max(1, min(2 * self._interval, int(POLL_SECONDS / max(slowest, 1e-6))))
         # A wish to save that is being granted now must not be voted on again.
         self._ballot.copy_(torch.tensor([own.stop, own.save and not save, step_seconds]))
-        with self._ranks.failures("voting"):
-            self._work = dist.all_reduce(self._ballot, dist.ReduceOp.MAX, self._ranks.group, async_op=True)
+        self._work = self._ranks.all_reduce_(self._ballot, "voting", dist.ReduceOp.MAX, async_op=True)
         self._began = time.perf_counter()
         return Vote(save=bool(save))
 

@@ -148,7 +148,7 @@ class SynchronousJob:
     def _validate(self) -> None:
         center = self._worker.center()
         metrics, _ = self._evaluate(center, "val")
-        if self._scores.record_validation(metrics, center.cpu(), self._reached()) and metrics and self._ranks.rank == 0:
+        if self._scores.record_validation(metrics, center, self._reached()) and metrics and self._ranks.rank == 0:
             self._checkpoints.save_best(self._state())
 
     def _evaluate(self, center: Tensor, split: Split) -> tuple[dict[str, float], dict[str, Tensor]]:

@@ -1,0 +1,1 @@
+"""What an exchange costs in memory, training-thread time and step rate."""

@@ -1,0 +1,45 @@
+"""Fragments: runs of the flat weights that are exchanged on their own, each once a period."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Integral
+from typing import Literal
+
+from easgd.core.codec import BLOCK, TILE
+from easgd.util.errors import UsageError
+
+FragmentCount = int | Literal["auto"]
+MAX_AUTO_FRAGMENTS = 16
+
+
+@dataclass(frozen=True)
+class Fragment:
+    index: int
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.stop)
+
+
+def check_fragment_count(count: FragmentCount) -> None:
+    if count != "auto" and (isinstance(count, bool) or not isinstance(count, Integral) or count < 1):
+        raise UsageError(f"fragments={count!r} must be a whole number of at least 1, or 'auto'")
+
+
+def split_into_fragments(size: int, count: FragmentCount) -> list[Fragment]:
+    """Fragments of about equal size, cut without regard to where one tensor ends and the next begins."""
+    count = max(1, min(MAX_AUTO_FRAGMENTS, size // TILE)) if count == "auto" else min(int(count), size)
+    # A fragment of whole blocks is encoded without padding. In a tiny model, equal sizes matter more.
+    unit = BLOCK if size >= 16 * BLOCK * count else 1
+    cuts = [size * index // count // unit * unit for index in range(count)]
+    return [Fragment(index, *ends) for index, ends in enumerate(pairwise([*cuts, size]))]
+
+
+def tiles(size: int, length: int = TILE) -> Iterator[slice]:
+    return (slice(start, min(size, start + length)) for start in range(0, size, length))

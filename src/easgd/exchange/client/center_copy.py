@@ -1,0 +1,69 @@
+"""A worker's copy of a server's center, in host memory."""
+
+import threading
+from collections.abc import Iterator
+from functools import partial
+
+from torch import Tensor
+
+from easgd.core.codec import Codec, OffsetVector
+from easgd.core.fragments import Fragment
+from easgd.exchange.base import Parts
+from easgd.exchange.client.session import Session
+from easgd.exchange.client.transfers import Call, chunks, store_exact
+from easgd.protocol import messages as m
+from easgd.protocol.reference import Reference
+from easgd.util.memory import bytes_of
+
+
+class CenterCopy:
+    """Each fragment as it was last fetched. With an encoding it stays as it came, a reference plus an encoded offset,
+    because decoding it would take a second copy of the model."""
+
+    def __init__(self, values: Tensor, fragments: list[Fragment], codec: Codec | None, offsets: list[Tensor]) -> None:
+        """`offsets` has zeroed room for each fragment's encoding, if there is a codec."""
+        self.values, self._fragments, self._codec, self._offsets = values, fragments, codec, offsets
+        self._references: dict[int, tuple[int, Reference]] = {}
+        """For each chunk, with the session whose center shares it."""
+        self._lock = threading.Lock()
+
+    def view(self, fragment: Fragment) -> OffsetVector:
+        """Good while no fetch of that fragment is under way."""
+        return OffsetVector(
+            self.values[fragment.span], self._offsets[fragment.index] if self._codec else None, self._codec
+        )
+
+    def parts(self) -> Parts:
+        """Safe during a fetch: each part is a whole chunk, old or new."""
+        for fragment in self._fragments:
+            for span in chunks(len(fragment)):
+                with self._lock:
+                    part = self.view(fragment).read(span)
+                    part = part if self._codec else part.clone()
+                yield fragment.start + span.start, part
+
+    def seed(self, session: Session) -> Iterator[Call]:
+        for start, part in self.parts():
+            yield Call(m.Seed(session.sender, start, len(part)), bytes_of(part), len(part))
+
+    def fetch(self, session: Session, fragment: Fragment, exact: bool = False) -> Iterator[Call]:
+        wire = self._codec.wire if self._codec and not exact else None
+        for span in chunks(len(fragment)):
+            start, values = fragment.start + span.start, self.values[fragment.span][span]
+            if exact or self._references.get(start, (None,))[0] != session.number:
+                self._references[start] = session.number, Reference(values)
+            reference = self._references[start][1]
+            request = m.Fetch(session.sender, "center", start, wire, reference.generation, len(values))
+            yield Call(
+                request, b"", len(values), m.Chunk, partial(self._store, fragment, span, reference, wire is None)
+            )
+
+    def _store(
+        self, fragment: Fragment, span: slice, reference: Reference, is_exact: bool, reply: m.Chunk, payload: m.Buffer
+    ) -> None:
+        with self._lock:
+            if is_exact:
+                store_exact(reference.values, reply, payload)
+            if self._codec:
+                offset = self._codec.part(self._offsets[fragment.index], span)
+                offset.zero_() if is_exact else offset.copy_(reference.follow(self._codec, reply.generation, payload))

@@ -1,0 +1,91 @@
+"""Transfers: runs of requests that move one thing, a chunk at a time."""
+
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from easgd.core.codec import Codec
+from easgd.core.fragments import tiles
+from easgd.exchange.client.session import Session
+from easgd.protocol import messages as m
+from easgd.util.errors import UsageError
+from easgd.util.memory import bytes_of, tensor_of
+
+
+@dataclass(frozen=True)
+class Call:
+    request: m.Request
+    payload: m.Buffer = b""
+    values: int = 0
+    """How many it moves, in either direction."""
+    expects: type[m.Reply] = m.Ok
+    on_reply: Callable[[Any, m.Buffer], None] = lambda reply, payload: None
+
+
+@dataclass(frozen=True)
+class Delivery:
+    session: int
+    first_reply: Any
+    seconds: float
+    """From the first request to the last reply."""
+    busy_seconds: float
+    """The part of that in which no earlier transfer was still under way."""
+
+
+@dataclass
+class Transfer:
+    calls: Callable[[], Iterator[Call]]
+    session: int | None = None
+    """With a number, it is void in any other session, and its result is None. Without, it starts again in the next."""
+    future: Future[Delivery | None] = field(default_factory=Future)
+
+
+def chunks(size: int) -> Iterator[slice]:
+    return tiles(size, m.CHUNK_VALUES)
+
+
+def push(
+    session: Session,
+    start: int,
+    size: int,
+    data: Tensor,
+    codec: Codec | None,
+    rate: float,
+    distance: float,
+    version: int,
+) -> Iterator[Call]:
+    """`data` is a gap of `size` values, encoded if there is a codec."""
+    for span in chunks(size):
+        values, wire = span.stop - span.start, codec.wire if codec else None
+        request = m.Push(session.sender, session.next_push(), start + span.start, rate, version, distance, wire, values)
+        yield Call(request, bytes_of(codec.part(data, span) if codec else data[span]), values)
+
+
+def download(session: Session, source: m.Source, start: int, into: Tensor) -> Iterator[Call]:
+    """Exact values, whatever the worker's encoding."""
+    for span in chunks(len(into)):
+        request = m.Fetch(session.sender, source, start + span.start, size=span.stop - span.start)
+        yield Call(request, b"", request.size, m.Chunk, partial(store_exact, into[span]))
+
+
+def store_exact(into: Tensor, reply: m.Chunk, payload: m.Buffer) -> None:
+    if len(payload) != into.nbytes:
+        raise m.ProtocolError(f"a chunk has {len(payload)} bytes instead of {into.nbytes}")
+    into.copy_(tensor_of(payload, into.dtype))
+
+
+def upload(session: Session, ticket: int, folder: Path) -> Iterator[Call]:
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        name = path.relative_to(folder).as_posix()
+        if not re.fullmatch(m.FILE_PATTERN, name):
+            raise UsageError(f"the task exported {name!r}; a center takes only letters, digits and ._- in a name")
+        with path.open("rb") as file:
+            for offset in range(0, max(1, path.stat().st_size), m.CHUNK_VALUES):
+                data = file.read(m.CHUNK_VALUES)
+                yield Call(m.Upload(session.sender, ticket, name, offset), data, len(data) // 4)

@@ -1,0 +1,60 @@
+"""Setting up the exchange among the ranks of a process group."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from copy import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from easgd.core.rule import DelayedCoupling
+from easgd.core.staging import CPU
+from easgd.exchange.base import ExchangeContext, ExchangeOptions
+from easgd.exchange.collective import agreement
+from easgd.exchange.collective.allreduce import AllReduceExchange
+from easgd.exchange.collective.group import RankGroup
+
+
+class AllReduceConnector:
+    def __init__(self, options: ExchangeOptions, process_group: dist.ProcessGroup | None, device: torch.device) -> None:
+        self._process_group, self._timeout, self._device = process_group, options.timeout, device
+        self._ranks: RankGroup | None = None
+        ranks = self._own_ranks()
+        if ranks.is_local and os.environ.get("WORLD_SIZE", "1") != "1":
+            warnings.warn(
+                "this process is one of several, but has no process group, so it will train alone; "
+                "call torch.distributed.init_process_group() before building the optimizer",
+                stacklevel=4,
+            )
+        rule = "delayed" if isinstance(options.coupling, DelayedCoupling) else "elastic"
+        settings = {"rule": rule, **vars(options.coupling), "wire": options.codec and options.codec.wire}
+        agreement.require_same_settings(ranks, settings | {"fragments": options.fragments})
+        options.coupling.synchronous_rates(ranks.size)
+
+    def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
+        agreement.share_weights(self._own_ranks(), tensors)
+
+    def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[AllReduceExchange, bool]:
+        ranks, layout = self._own_ranks(), context.layout
+        device = agreement.choose_device(ranks, layout.device)
+        center = offer(context.empty(layout.size, CPU if device == CPU else context.staging.state_device))
+        is_newcomer = agreement.share_center(ranks, layout.manifest, center, context.state)
+        # Ranks may differ in their steps or in tau, and must still send the same fragment at the same time.
+        context.schedule = context.new_schedule()
+        context.schedule.next = ranks.gather(context.schedule.next, "agreeing on the first fragment")[0]
+        return AllReduceExchange(context, ranks, center, device), is_newcomer
+
+    def _own_ranks(self) -> RankGroup:
+        if self._ranks is None or self._ranks.is_local:  # as it is too once `finish()` has released it
+            self._ranks = RankGroup(self._process_group, self._timeout, device=self._device)
+        return self._ranks
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy forms its own group at its first step, so that its messages never cross the original's.
+        return vars(self) | {"_ranks": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "AllReduceConnector":
+        return copy(self)

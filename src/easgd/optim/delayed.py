@@ -1,0 +1,229 @@
+"""The delayed rule: send a snapshot after the local step, and later pull the worker by its gap to the new center."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from easgd.core import rule
+from easgd.core.codec import OffsetVector
+from easgd.core.fragments import Fragment, tiles
+from easgd.core.state import DelayedState
+from easgd.exchange.base import Exchange, ExchangeContext, Round, Update
+from easgd.optim.local import LocalStep
+from easgd.optim.stepper import Stepper
+
+
+class DelayedStepper(Stepper):
+    def __init__(self, context: ExchangeContext, exchange: Exchange, local: LocalStep) -> None:
+        super().__init__(context, exchange, local)
+        assert isinstance(context.options.coupling, rule.DelayedCoupling)
+        self._coupling = context.options.coupling
+        self._pool = self.staging.pool(self.layout.dtype, self.staging.state_device)
+        self._preparing: dict[Fragment, _Once] = {}
+        self._skipped: set[Fragment] = set()
+        saved, self.state.delayed = self.state.delayed, DelayedState()
+        self._sent_before = set(context.fragments if saved.snapshots or saved.trails else ())
+        for fragment in context.fragments:
+            self._load(fragment, saved)
+
+    def restart(self) -> None:
+        for prepare in self._preparing.values():
+            prepare()
+        for snapshot in self.state.delayed.snapshots.values():
+            self._pool.give(snapshot)
+        self.state.delayed, self._preparing, self._sent_before = DelayedState(), {}, set()
+        super().restart()
+
+    def settle(self) -> None:
+        for prepare in self._preparing.values():
+            prepare()
+        super().settle()
+
+    def pull_if_due(self, before: list[Fragment] | None = None) -> None:
+        """With `before`, only the pulls that are not part of those fragments' exchanges."""
+        for fragment in self._fragments(self.schedule.in_turn()):
+            is_due = self.state.delayed.pull_at.get(fragment.start, self.state.step + 1) <= self.state.step
+            if is_due and fragment not in (before or ()):
+                with self._exchanging():
+                    if collected := self._collect(fragment, last=False):
+                        with self._center_on_device(fragment) as center:
+                            self._pull(fragment, center, collected)
+
+    def _step(self, local_step: Callable[[], Any]) -> Any:
+        loss = local_step()
+        self.state.step += 1
+        due = self._fragments(self.schedule.due(self.state.step))
+        self.pull_if_due(before=due)  # which frees their snapshots' memory for the new ones
+        for fragment in due:
+            self._exchange(fragment, last=False, leaving=False)
+        if self._coupling.delay == 0:
+            self.pull_if_due()
+        return loss
+
+    def _steps_until_collected(self, fragment: Fragment) -> int:
+        step = self.state.step + 1  # this rule collects after the local step
+        steps = self.schedule.steps_left(fragment.index, step)
+        return max(0, min(steps, self.state.delayed.pull_at.get(fragment.start, step + steps) - step))
+
+    def _exchange(self, fragment: Fragment, *, last: bool, leaving: bool) -> None:
+        with self._exchanging():
+            if (collected := self._collect(fragment, last)) is None:
+                self._skipped.add(fragment)
+                return self._advance()
+            with self._center_on_device(fragment) as center:
+                self._pull(fragment, center, collected)
+                update = self._take_snapshot(fragment, center, collected, last)
+            self._send(update, collected, leaving)
+            self._advance()
+        if not last:
+            delay = self.schedule.tau if self._coupling.delay is None else self._coupling.delay
+            self.state.delayed.pull_at[fragment.start] = self.state.step + delay
+        return None
+
+    def _pull(self, fragment: Fragment, center: OffsetVector, collected: Round) -> None:
+        """x -= alpha (snapshot - center), if this fragment is owed a pull."""
+        if prepare := self._preparing.pop(fragment, None):
+            prepare()
+        if (snapshot := self.state.delayed.snapshots.pop(fragment.start, None)) is None:
+            return
+        del self.state.delayed.pull_at[fragment.start]
+        # A center that has restarted from an older snapshot would pull the worker back to that.
+        if collected.holds_last_gap:
+            layout, scratch = self.layout, self._scratch(fragment)
+            with self.staging.on_device(snapshot) as staged:
+                for span in tiles(len(fragment), self.staging.tile):
+                    gap = torch.sub(staged[span], center.read(span, scratch), out=scratch[: span.stop - span.start])
+                    weights, gaps = layout.match(layout.tensors, fragment.start + span.start, gap)
+                    rule.pull_worker_(weights, gaps, collected.rates.alpha)
+            layout.clamp_variances()
+        self._pool.give(snapshot)
+
+    def _take_snapshot(self, fragment: Fragment, center: OffsetVector, collected: Round, last: bool) -> Update:
+        update, snapshot = self.exchange.new_update(fragment), self._pool.take(len(fragment))
+        trail, is_new_trail = self._trail_for(fragment, collected, last)
+        with ExitStack() as stack:
+            staged = stack.enter_context(self.staging.on_device(snapshot, read=False, write=not last))
+            data = stack.enter_context(self.staging.on_device(update.data, read=False, write=True))
+            if trail is not None:
+                trail = stack.enter_context(self.staging.on_device(trail, read=not is_new_trail, write=True))
+            self.layout.read_(staged, fragment.start)
+            distance = update.distance
+
+            def prepare() -> None:
+                distance.copy_(self._to_gap_(staged, fragment, center), non_blocking=staged.is_cuda)
+                self._to_update_(staged, fragment, center, data, trail, is_new_trail, collected.rates.beta)
+
+            # Only the copy needs the live weights. On a CPU the rest is slow, so the background thread does it.
+            if staged.is_cpu and not (last or self.local.looks_ahead):
+                update.prepare = self._preparing[fragment] = _Once(prepare)
+            else:
+                prepare()
+        if last:
+            self._pool.give(snapshot)
+        else:
+            self.state.delayed.snapshots[fragment.start] = snapshot
+        return update
+
+    def _trail_for(self, fragment: Fragment, collected: Round, last: bool) -> tuple[Tensor | None, bool]:
+        """The fragment's trail if this update gets center momentum, and whether that trail has no values yet."""
+        trails = self.state.delayed.trails
+        # After a skipped exchange or a new join, the gap holds several periods' progress. Momentum on top of that would
+        # overshoot, and so would momentum on the last update, which no later one corrects.
+        is_unusual = fragment in self._sent_before and (fragment in self._skipped or not collected.holds_last_gap)
+        self._sent_before.add(fragment)
+        self._skipped.discard(fragment)
+        if last or is_unusual or not self._momentum_size(fragment):
+            trails.pop(fragment.start, None)
+            return None, False
+        if is_new := fragment.start not in trails:
+            trails[fragment.start] = self.context.empty(self._momentum_size(fragment), self.staging.state_device)
+        return trails[fragment.start], is_new
+
+    def _momentum_size(self, fragment: Fragment) -> int:
+        """Only parameters get momentum, and they come first. A variance that overshot would fall below zero."""
+        size = max(0, min(fragment.stop, self.layout.parameter_size) - fragment.start)
+        return size if self._coupling.center_momentum else 0
+
+    def _to_gap_(self, values: Tensor, fragment: Fragment, center: OffsetVector) -> Tensor:
+        """Turns a copy of the weights into their gap, and returns its norm."""
+        scratch, squares = self._scratch(fragment), []
+        for span in tiles(len(fragment), self.staging.tile):
+            gap = values[span].sub_(center.read(span, scratch))
+            self._subtract_leads_(gap, fragment.start + span.start)
+            squares.append(gap.dot(gap))
+        return rule.screen_gap_(values, squares)
+
+    def _to_update_(
+        self,
+        values: Tensor,
+        fragment: Fragment,
+        center: OffsetVector,
+        data: Tensor,
+        trail: Tensor | None,
+        is_new_trail: bool,
+        beta: float,
+    ) -> None:
+        """Writes the gap in `values` to `data`, and leaves in `values` the snapshot as the center will understand it.
+
+        The pull uses that one, so what an encoding drops stays in the weights.
+        """
+        scratch, codec = self._scratch(fragment), self.codec
+        for span in tiles(len(fragment), self.staging.tile):
+            gap, center_tile, addition = values[span], center.read(span, scratch), None
+            if trail is not None and (size := len(trail[span])):
+                if is_new_trail:
+                    trail[span].copy_(center_tile[:size])
+                momentum = self._coupling.center_momentum
+                addition = rule.add_center_momentum_(gap[:size], center_tile[:size], trail[span], momentum, beta)
+            if codec:
+                codec.decode(codec.encode_(gap, codec.part(data, span)), gap)
+            else:
+                data[span].copy_(gap)
+            gap.add_(center_tile)
+            if addition is not None:
+                gap[: len(addition)].sub_(addition)
+
+    def _load(self, fragment: Fragment, saved: DelayedState) -> None:
+        """Cuts this fragment's state from the saved one, whose fragments may be others.
+
+        Where nothing was saved it takes the center's values: such a snapshot pulls by zero, and such a trail rests.
+        """
+
+        def cut(entries: Mapping[int, Tensor], offsets: list[int], out: Tensor) -> Tensor:
+            out.copy_(self.exchange.center(fragment).read(slice(0, len(out))))
+            for offset in offsets:
+                start, stop = max(offset, fragment.start), min(offset + len(entries[offset]), fragment.start + len(out))
+                out[start - fragment.start : stop - fragment.start].copy_(
+                    entries[offset][start - offset : stop - offset]
+                )
+            return out
+
+        def overlapping(entries: Mapping[int, Tensor]) -> list[int]:
+            return [at for at, flat in entries.items() if at < fragment.stop and at + len(flat) > fragment.start]
+
+        delayed = self.state.delayed
+        if offsets := overlapping(saved.snapshots):
+            delayed.snapshots[fragment.start] = cut(saved.snapshots, offsets, self._pool.take(len(fragment)))
+            delayed.pull_at[fragment.start] = min(saved.pull_at[offset] for offset in offsets)
+        if (offsets := overlapping(saved.trails)) and (size := self._momentum_size(fragment)):
+            delayed.trails[fragment.start] = cut(
+                saved.trails, offsets, self.context.empty(size, self.staging.state_device)
+            )
+
+
+class _Once:
+    """An action that runs once, on whichever thread needs it first. Others wait for it."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action: Callable[[], None] | None = action
+        self._lock = threading.Lock()
+
+    def __call__(self) -> None:
+        with self._lock:
+            action, self._action = self._action, None
+            if action:
+                action()

@@ -1,0 +1,81 @@
+"""The paper's rule: worker and center move towards each other by the same gap."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from easgd.core import rule
+from easgd.core.fragments import Fragment, tiles
+from easgd.exchange.base import Round, Update
+from easgd.optim.stepper import Stepper
+
+
+@dataclass(frozen=True)
+class _Gap:
+    """A gap that has been taken, and has not yet moved the worker."""
+
+    collected: Round
+    update: Update
+    data: Tensor
+    """The update's data, on the device."""
+    staged: ExitStack
+    """Closing it copies `data` into the update."""
+
+
+class ElasticStepper(Stepper):
+    def _step(self, local_step: Callable[[], Any]) -> Any:
+        gaps = self._begin(self._fragments(due), last=False) if (due := self.schedule.due(self.state.step)) else []
+        # Between the exchange's halves, so that both it and the gap see the weights from before the move.
+        loss = local_step()
+        for gap in gaps:
+            self._end(gap, leaving=False)
+        self.state.step += 1
+        return loss
+
+    def _exchange(self, fragment: Fragment, *, last: bool, leaving: bool) -> None:
+        self._end(self._begin([fragment], last)[0], leaving)
+
+    def _steps_until_collected(self, fragment: Fragment) -> int:
+        return self.schedule.steps_left(fragment.index, self.state.step)
+
+    def _begin(self, fragments: list[Fragment], last: bool) -> list[_Gap | None]:
+        with self._exchanging():
+            # All are collected first, since any of them may ask for a restart, which would outdate the others' gaps.
+            rounds = {fragment: self._collect(fragment, last) for fragment in fragments}
+            return [
+                self._take_gap(fragment, collected) if collected else None for fragment, collected in rounds.items()
+            ]
+
+    def _take_gap(self, fragment: Fragment, collected: Round) -> _Gap:
+        update, staged, layout, codec = self.exchange.new_update(fragment), ExitStack(), self.layout, self.codec
+        data = staged.enter_context(self.staging.on_device(update.data, read=False, write=True))
+        scratch, center_scratch, squares = self._scratch(fragment), self._scratch(fragment), []
+        with self._center_on_device(fragment) as center:
+            for span in tiles(len(fragment), self.staging.tile):
+                start, gap = fragment.start + span.start, scratch[: span.stop - span.start] if codec else data[span]
+                rule.take_gaps_(*layout.match(layout.tensors, start, center.read(span, center_scratch), gap))
+                self._subtract_leads_(gap, start)
+                squares.append(gap.dot(gap))
+                if codec:
+                    codec.encode_(gap, codec.part(data, span))
+        update.distance.copy_(rule.screen_gap_(data, squares), non_blocking=data.is_cuda)
+        return _Gap(collected, update, data, staged)
+
+    def _end(self, taken: _Gap | None, leaving: bool) -> None:
+        if taken:
+            fragment, layout, codec = taken.update.fragment, self.layout, self.codec
+            with self._exchanging():
+                scratch = self._scratch(fragment)
+                # The worker moves by what the center will decode, so what rounding drops stays in its weights.
+                for span in tiles(len(fragment), self.staging.tile):
+                    gap = taken.data[span]
+                    if codec:
+                        gap = codec.decode(codec.part(taken.data, span), scratch[: span.stop - span.start])
+                    weights, gaps = layout.match(layout.tensors, fragment.start + span.start, gap)
+                    rule.pull_worker_(weights, gaps, taken.collected.rates.alpha)
+                taken.staged.close()
+                self._send(taken.update, taken.collected, leaving)
+        self._advance()

@@ -1,0 +1,131 @@
+"""What both rules share: taking the fragments in turn, restarting from the center, and leaving."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from easgd.core.codec import OffsetVector
+from easgd.core.fragments import Fragment, tiles
+from easgd.exchange.base import Exchange, ExchangeContext, Parts, Round, Update
+from easgd.optim.local import LocalStep
+from easgd.util.errors import ExchangeError, UsageError
+
+MAX_LAST_EXCHANGES = 5
+
+
+class Stepper(ABC):
+    """An optimizer from its first step until it finishes."""
+
+    def __init__(self, context: ExchangeContext, exchange: Exchange, local: LocalStep) -> None:
+        self.context, self.exchange, self.local, self.schedule = context, exchange, local, context.schedule
+        self.layout, self.state, self.staging = context.layout, context.state, context.staging
+        self.codec = context.options.codec
+
+    def step(self, local_step: Callable[[], Any]) -> Any:
+        """Take the local step, with whatever is due around it."""
+        self.restart_if_urgent()
+        loss = self._step(local_step)
+        self.context.stopwatch.note_step()
+        self.exchange.note_step()
+        self.exchange.prefetch(self._steps_until_collected)
+        return loss
+
+    def exchange_all(self, last: bool = False) -> None:
+        """Exchange every fragment now, between two steps."""
+        self.exchange.prefetch(lambda _: 0)
+        fragments = self._fragments(self.schedule.in_turn())
+        for fragment in fragments:
+            self._exchange(fragment, last=last, leaving=last and fragment is fragments[-1])
+
+    def finish(self) -> Tensor:
+        """Make the last exchange and leave. Returns the flat center."""
+        for _ in range(MAX_LAST_EXCHANGES):
+            # A center that restarts may hold any part of the last update. A fresh gap is right whatever it holds.
+            self.exchange_all(last=True)
+            if (left := self.exchange.leave()) is not None:
+                center, restart = left
+                if restart:
+                    self.restart()
+                return center
+        raise ExchangeError(f"the center lost this worker's last exchange {MAX_LAST_EXCHANGES} times; see its log")
+
+    def restart_if_urgent(self) -> None:
+        if self.exchange.is_urgent:
+            with self._exchanging():
+                self._collect(self.context.fragments[self.schedule.next], last=False)
+
+    def restart(self) -> None:
+        """Give the worker the center's weights, and nothing of its own past."""
+        self.layout.assign(self._collected_center())
+        self.local.forget()
+
+    def settle(self) -> None:
+        """Finish whatever is still being written to the state, so that it can be saved."""
+        self.staging.synchronize()
+
+    @abstractmethod
+    def _step(self, local_step: Callable[[], Any]) -> Any: ...
+
+    @abstractmethod
+    def _exchange(self, fragment: Fragment, *, last: bool, leaving: bool) -> None:
+        """One fragment's whole exchange. In `finish`, all are `last`, and the final one is also `leaving`."""
+
+    @abstractmethod
+    def _steps_until_collected(self, fragment: Fragment) -> int: ...
+
+    def _fragments(self, indices: list[int]) -> list[Fragment]:
+        return [self.context.fragments[index] for index in indices]
+
+    @contextmanager
+    def _exchanging(self) -> Iterator[None]:
+        with torch.no_grad(), self.context.stopwatch.exchanging():
+            yield
+
+    def _collect(self, fragment: Fragment, last: bool) -> Round | None:
+        for name, parameter in self.layout.frozen.items():
+            if parameter.requires_grad and parameter.grad is not None:
+                raise UsageError(f"'{name}' was unfrozen after the first step; build a new optimizer to train it")
+        collected = self.exchange.collect(fragment, last=last)
+        if collected and collected.restart:
+            self.restart()
+        return collected
+
+    def _collected_center(self) -> Parts:
+        for fragment in self.context.fragments:
+            center = self.exchange.center(fragment)
+            for span in tiles(len(fragment), self.staging.tile):
+                yield fragment.start + span.start, center.read(span)
+
+    @contextmanager
+    def _center_on_device(self, fragment: Fragment) -> Iterator[OffsetVector]:
+        center = self.exchange.center(fragment)
+        with self.staging.on_device(center.base) as base:
+            if center.offset is None:
+                yield OffsetVector(base)
+            else:
+                with self.staging.on_device(center.offset) as offset:
+                    yield replace(center, base=base, offset=offset)
+
+    def _scratch(self, fragment: Fragment) -> Tensor:
+        """Room for one tile, on the device."""
+        return torch.empty(min(len(fragment), self.staging.tile), dtype=self.layout.dtype, device=self.layout.device)
+
+    def _subtract_leads_(self, gap: Tensor, start: int) -> None:
+        """Under EAMSGD, momentum has moved the weights ahead of the rule's x."""
+        if self.local.looks_ahead:
+            leads, gaps = self.layout.match(self.local.leads(self.layout.tensors), start, gap)
+            if leads:
+                torch._foreach_sub_(gaps, leads)
+
+    def _send(self, update: Update, collected: Round, leaving: bool) -> None:
+        self.exchange.send(update, leaving=leaving)
+        self.context.counters.exchanges += update.fragment is self.context.fragments[-1]
+        self.context.counters.rates = collected.rates
+
+    def _advance(self) -> None:
+        self.schedule.advance(self.state.step, self.exchange.transfer_steps)

@@ -1,0 +1,60 @@
+"""Cutting a large payload into segments, so that both sides see its bytes move.
+
+ZeroMQ delivers a message only once all of it has arrived, which on a slow link can take minutes. So a payload goes as
+several messages. Each is a list of frames, of one of these kinds:
+
+| Frames                                 | Sent by    | Meaning                                                     |
+|----------------------------------------|------------|-------------------------------------------------------------|
+| `+`, bytes                             | either     | A segment of the payload of the next request or reply       |
+| `+`                                    | the center | A segment has arrived                                       |
+| `= <segment> <payload>`, header, bytes | a worker   | A request, the segment size for its reply, its payload size |
+| header, bytes                          | either     | A reply, or a request whose reply comes whole               |
+"""
+
+import re
+
+from easgd.protocol.messages import MAX_FRAME_BYTES, Buffer, Frames, ProtocolError
+
+SEGMENT = b"+"
+MAX_SEGMENTS = 256
+"""Of one payload."""
+
+
+def envelope(reply_segment_bytes: int, request: Frames) -> bytes:
+    return b"= %d %d" % (reply_segment_bytes, sum(map(len, request[1:])))
+
+
+def read_envelope(frame: Buffer) -> tuple[int, int] | None:
+    found = re.fullmatch(rb"= (\d{1,9}) (\d{1,9})", frame)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def cut(message: Frames, segment_bytes: int) -> list[list[Buffer]]:
+    """The payload's leading segments, then the header with the rest."""
+    if len(message) == 1:
+        return [list(message)]
+    header, payload = message[0], memoryview(message[1])
+    size = max(segment_bytes, -(-len(payload) // MAX_SEGMENTS))
+    *leading, rest = (payload[start : start + size] for start in range(0, len(payload), size))
+    messages: list[list[Buffer]] = [[SEGMENT, segment] for segment in leading]
+    return [*messages, [header, rest]]
+
+
+class Assembly:
+    """The segments of one payload, as they arrive."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+
+    def add(self, segment: Buffer) -> None:
+        if len(self._data) + len(segment) > MAX_FRAME_BYTES:
+            raise ProtocolError(f"a payload is at most {MAX_FRAME_BYTES} bytes")
+        self._data += segment
+
+    def complete(self, message: Frames) -> Frames:
+        """`message` with its whole payload."""
+        if not self._data or len(message) != 2:
+            return message
+        self.add(message[1])
+        data, self._data = self._data, bytearray()
+        return [message[0], memoryview(data)]
