@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 ARGS ?=
 DATA ?= data
 
-.PHONY: install train test test-gpu test-docker lint bench paper bench-faults bench-overhead
+.PHONY: install train test test-gpu test-docker lint bench paper bench-faults bench-overhead bench-gpu
 
 install: $(VENV)/.installed
 
@@ -21,9 +21,24 @@ train: install
 test: install
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
-# With no .venv it uses the Python at hand and installs nothing, so it runs in a GPU image with no network.
+# With no .venv these two use the Python at hand and the kit, and install nothing. So they run with no network.
+GPU_PYTHON = PYTHONPATH=$(CURDIR)/src$(if $(wildcard $(VENV)/.installed), $(BIN)/python,:$(CURDIR)/gpu-kit $(PYTHON))
+
 test-gpu:
-	PYTHONPATH=$(CURDIR)/src $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON)) -m pytest tests/gpu $(ARGS)
+	$(GPU_PYTHON) -m pytest tests/gpu $(ARGS)
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.overhead --cuda $(ARGS)
+
+# What a CUDA image with Python 3.12 and torch lacks, unpacked and ready to import. Copy it there with the checkout.
+gpu-kit: benchmarks/gpu-kit.txt requirements.txt | install
+	rm -rf $@
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir $@.wheels --constraint requirements.txt antlr4-python3-runtime
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ --find-links $@.wheels --only-binary :all: \
+		--python-version 3.12 --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 \
+		--constraint requirements.txt --requirement $<
+	rm -rf $@.wheels
+	test $$(du -sm $@ | cut -f1) -lt 50
 
 # On the engine that DOCKER_HOST names.
 test-docker: install docker/secrets/token

@@ -1,7 +1,7 @@
 # One image for the CPU and for CUDA. Build it from the top of the checkout:
 #
 #   docker build -f docker/Dockerfile -t easgd .
-#   docker build -f docker/Dockerfile -t easgd:cuda --build-arg TORCH_INDEX= .
+#   docker build -f docker/Dockerfile -t easgd:cuda --build-arg TORCH_INDEX= --build-arg "PACKAGES=gcc libc6-dev" .
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS build
@@ -22,6 +22,10 @@ print('hatchling', *p['dependencies'], *(d for e in sys.argv[1].replace(',', ' '
  && pip install ${index} --constraint requirements.txt --requirement wanted.txt
 
 FROM ${BASE_IMAGE}
+# Debian packages. On a GPU, Triton needs a C compiler, and torch.compile needs Triton.
+ARG PACKAGES=
+RUN if [ -n "${PACKAGES}" ]; then apt-get update && apt-get install --yes --no-install-recommends ${PACKAGES} \
+ && rm -rf /var/lib/apt/lists/*; fi
 ENV PATH=/opt/easgd/bin:$PATH XDG_CACHE_HOME=/runs/.cache
 COPY --from=build /opt/easgd /opt/easgd
 COPY pyproject.toml README.md /tmp/easgd/

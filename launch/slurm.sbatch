@@ -21,8 +21,11 @@ out_of_time=false
 trap 'out_of_time=true; scancel --signal TERM "$SLURM_JOB_ID"' USR1
 trap : TERM
 
+# Under --exclusive, SLURM_GPUS_ON_NODE counts all of a node's GPUs. SLURM_GPUS_PER_NODE is [type:]count as asked for.
+gpus=${SLURM_GPUS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+
 srun --whole "${NODE_SCRIPT:-launch/node.sh}" "$head:$port" "$SLURM_JOB_NUM_NODES" \
-  "${WORKERS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}" "$@" &
+  "${WORKERS_PER_NODE:-${gpus##*:}}" "$@" &
 step=$!
 # A trapped signal ends a wait early.
 while status=0; wait "$step" || status=$?; kill -0 "$step" 2>/dev/null; do :; done

@@ -4,14 +4,18 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import easgd
+from support.devices import SETTINGS, local_center, train_on
 from support.models import backward, flat, follow, mlp, poisoned, take_steps
 from support.paper import assert_follows_paper
-from support.processes import run_ranks
+from support.processes import Child, run_ranks
 
 pytestmark = pytest.mark.gpu
 
+# A difference in the last bit between the devices' arithmetic can move a value by a whole level of an encoding.
+TOLERANCE = 5e-3
 GPUS = torch.cuda.device_count()
 GROUPS = [
     ("nccl", 1),
@@ -71,45 +75,66 @@ def test_cudnn_keeps_its_flat_lstm_weights():
     assert not torch.equal(flat(optimizer.center()), before)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("workers", [1, 2])
-def test_the_trainer_on_cuda_survives_a_kill_and_resumes_on_the_cpu(tmp_path, workers, precision):
-    for module in ("hydra", "tensorboard", "safetensors", "tqdm", "zmq", "msgspec"):
-        pytest.importorskip(module)
-    from support import runs
-
-    folder, settings = tmp_path / "run", ["backend=cuda", f"train.precision={precision}"]
-    runs.fail(folder, *settings, workers=workers, one_node=True, faults=[[0, 25, "kill"]])
-    output = runs.train(folder, *settings, workers=workers, one_node=True)
-    assert ("NCCL" if workers <= GPUS else "Gloo") in output
-    assert runs.summary(folder)["resumed_from_step"] == 20
-    assert runs.summary(folder)["metrics"]["test"]["accuracy"] > 0.8
-    runs.train(folder, "backend=cpu", "train.epochs=5", workers=workers)
+def each_setting(rank, device):
+    on_the_cpu = {"process_group": dist.new_group(backend="gloo")}
+    found = {
+        name: (
+            train_on(device, rank, settings, steps=9 + rank)
+            - train_on("cpu", rank, settings | on_the_cpu, steps=9 + rank)
+        )
+        for name, settings in SETTINGS.items()
+    }
+    return {name: error for name in found if not (error := float(found[name].abs().max())) < TOLERANCE}
 
 
-def test_a_cuda_worker_follows_the_paper_through_a_server(tmp_path):
-    for module in ("zmq", "msgspec", "tensorboard", "tqdm"):
-        pytest.importorskip(module)
-    from support.centers import Center
-
-    settings = {"lr": 0.05, "tau": 3, "alpha": 0.3, "beta": 0.8, "momentum": 0.9}
-    result = follow(0, [20], settings | {"server": Center(tmp_path).address}, device="cuda")
-    assert_follows_paper([result], [20], settings)
+@pytest.mark.parametrize(("backend", "workers"), [*GROUPS, ("cpu:gloo,cuda:nccl", min(2, max(1, GPUS)))])
+def test_every_setting_over_an_allreduce_matches_the_cpu(backend, workers):
+    assert run_ranks(workers, on_own_gpu, each_setting, backend=backend) == [{}] * workers
 
 
-def encoded(rank, wire, device):
-    def center_on(device, group):
-        model = mlp().to(device).double()
-        optimizer = easgd.EASGD(model.parameters(), 0.05, 3, wire=wire, process_group=group)
-        take_steps(model, optimizer, 20, rank)
+@pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
+def test_every_setting_through_a_server_matches_the_cpu(settings):
+    def train(device):
+        with local_center() as server:
+            return train_on(device, 0, settings | {"server": server})
+
+    torch.testing.assert_close(train("cuda"), train("cpu"), rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("rule", ["elastic", "delayed"])
+def test_offload_changes_no_bit_of_a_large_model_on_a_busy_device(rule):
+    """Copies that last, beside kernels that lag the host: here a missing wait between streams would show."""
+
+    def train(offload):
+        x = torch.linspace(-1, 1, 2**25, device="cuda").requires_grad_()
+        optimizer = easgd.EASGD([x], 0.1, 4, rule=rule, wire="int8", fragments=8, offload=offload)
+        for _ in range(16):
+            torch.cuda._sleep(20_000_000)
+            x.grad = (7 * x.detach()).sin()
+            optimizer.step()
         optimizer.finish()
-        return flat(optimizer.center())
+        return torch.cat([x.detach(), *optimizer.center()])
 
-    return center_on(device, None), center_on("cpu", torch.distributed.new_group(backend="gloo"))
+    assert torch.equal(train(offload=True), train(offload=False))
 
 
-@pytest.mark.parametrize("wire", ["bf16", "int8"])
-@pytest.mark.parametrize(("backend", "workers"), GROUPS)
-def test_an_encoded_exchange_on_cuda_matches_the_cpus(backend, workers, wire):
-    for on_cuda, on_cpu in run_ranks(workers, on_own_gpu, encoded, wire, backend=backend):
-        torch.testing.assert_close(on_cuda, on_cpu, rtol=0, atol=1e-3)
+def in_a_subgroup(rank, store):
+    """With `device_id`, as Lightning gives it, torch forms new groups by splitting the communicator."""
+    torch.cuda.set_device(rank)
+    dist.init_process_group("nccl", f"file://{store}", world_size=2, rank=rank, device_id=torch.device("cuda", rank))
+    group, model = dist.new_group([0]), mlp().cuda()
+    if rank == 0:
+        optimizer = easgd.EASGD(model.parameters(), 0.1, 2, process_group=group, timeout=20)
+        take_steps(model, optimizer, 5)
+        optimizer.finish()
+    dist.barrier()
+    dist.destroy_process_group()
+    return flat(model.parameters())
+
+
+@pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
+def test_a_subgroup_needs_only_its_own_ranks(tmp_path):
+    trained, untouched = (
+        child.result() for child in [Child(in_a_subgroup, rank, tmp_path / "store") for rank in range(2)]
+    )
+    assert trained.isfinite().all() and not torch.equal(trained, untouched)

@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 
 from easgd.protocol import messages as m
 from easgd.server.center import Center
+from easgd.server.frozen import FrozenCenter
 from easgd.server.ledger import Ledger
 from easgd.server.members import REMEMBERED_DEPARTURES, Limits
+from easgd.server.snapshots import Snapshots
 from easgd.util.memory import bytes_of, tensor_of
 
 IDENTITY = m.Identity([("weight", [4])], "float32", data="blobs")
@@ -355,3 +357,22 @@ def test_fuzzed_messages_get_a_reply_and_cost_other_workers_nothing(data):
 def test_deep_nesting_is_only_malformed():
     with pytest.raises(m.ProtocolError, match="malformed"):
         m.decode_request([b'easgd/2 {"type":"Leave","x":' + b"[" * 1_000_000])
+
+
+def test_a_snapshot_of_a_center_that_keeps_moving_is_whole_and_takes_no_copy_of_it(tmp_path, monkeypatch):
+    live, best, clone = torch.zeros(3 * m.CHUNK_VALUES + 5), torch.randn(7), torch.Tensor.clone
+    state = {"center": {"a": live[:5], "b": live[5:].view(3, -1)}, "job": {"best": {"center": best}}, "version": 3}
+    copied = []
+    monkeypatch.setattr(torch.Tensor, "clone", lambda tile: (copied.append(tile.nbytes), clone(tile), live.add_(1))[1])
+    assert Snapshots(tmp_path).save(state) and max(copied) == 4 * m.CHUNK_VALUES
+    for loaded in Snapshots(tmp_path).load(), torch.load(tmp_path / "last.pt", weights_only=True, mmap=True):
+        assert loaded["center"]["b"].unique().tolist() == [0, 1, 2, 3] and loaded["center"]["a"].data_ptr() % 64 == 0
+        assert torch.equal(loaded["job"]["best"]["center"], best) and loaded["version"] == 3
+
+
+def test_the_center_under_evaluation_is_copied_only_as_it_is_read_or_moved():
+    live = torch.zeros(3 * m.CHUNK_VALUES)
+    frozen, moved = FrozenCenter(live), slice(m.CHUNK_VALUES - 5, m.CHUNK_VALUES + 5)
+    frozen.read(moved)
+    live.fill_(1)
+    assert frozen.whole().view(3, -1).mean(dim=1).tolist() == [0, 0, 1]

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from easgd.core import rule
+from easgd.core.codec import DEVICE_TILE
 from easgd.optim.gradients import gradient_values
 from easgd.util.errors import UsageError
 
@@ -58,19 +59,35 @@ class LookaheadSGD(Optimizer):
                     if self.lead(point) is None:
                         self.state[point]["lead"] = torch.zeros_like(point)
                     leads.append(self.state[point]["lead"])
+            if found_inf is None:
+                _descend_(group, points, leads)
+                continue
             # A step that `GradScaler` wants skipped is undone on the device: asking first would wait for it.
-            undo = [(tensor, tensor.clone()) for tensor in points + leads] if found_inf is not None else []
-            rule.momentum_step_(
-                points,
-                [point.grad for point in points],
-                leads,
-                lr=float(group["lr"]),
-                momentum=group["momentum"],
-                weight_decay=group["weight_decay"],
-            )
-            for tensor, before in undo:
-                torch.where(found_inf.to(tensor.device) != 0, before, tensor, out=tensor)
+            for batch in _batches(points):
+                undo = [(tensor, tensor.clone()) for tensor in points[batch] + leads[batch]]
+                _descend_(group, points[batch], leads[batch])
+                while undo:
+                    tensor, before = undo.pop()
+                    torch.where(found_inf.to(tensor.device) != 0, before, tensor, out=tensor)
         return loss
+
+
+def _descend_(group: dict[str, Any], points: list[Tensor], leads: list[Tensor]) -> None:
+    grads: list[Any] = [point.grad for point in points]
+    rule.momentum_step_(
+        points, grads, leads, lr=float(group["lr"]), momentum=group["momentum"], weight_decay=group["weight_decay"]
+    )
+
+
+def _batches(tensors: list[Tensor]) -> Iterator[slice]:
+    """Runs of tensors that are small together, so that copies of one run cost little memory."""
+    start = size = 0
+    for index, tensor in enumerate(tensors):
+        if size and size + tensor.numel() > DEVICE_TILE:
+            yield slice(start, index)
+            start, size = index, 0
+        size += tensor.numel()
+    yield slice(start, None)
 
 
 def _unscale_(parameters: Iterable[Tensor], grad_scale: Tensor | None) -> None:

@@ -82,11 +82,15 @@ class Service:
     def _keep_house(self) -> None:
         saved, saved_at = self._change_mark(), -self._snapshot_seconds
         while not self._closed.wait(min(0.5, self._snapshot_seconds)):
-            with self._lock:
-                now, mark = time.monotonic(), self._change_mark()
-                self._center.members.announce_losses(now)
-            if mark != saved and now - saved_at >= self._snapshot_seconds:
-                saved, saved_at = (mark if self._snapshot() else saved), now
+            try:
+                with self._lock:
+                    now, mark = time.monotonic(), self._change_mark()
+                    self._center.members.announce_losses(now)
+                if mark != saved and now - saved_at >= self._snapshot_seconds:
+                    saved_at = now
+                    saved = mark if self._snapshot() else saved
+            except Exception as error:  # without this thread, the center would serve on and never be saved again
+                logger.warning("The center's housekeeping failed, and will be tried again: %r", error, exc_info=True)
 
     def _change_mark(self) -> object:
         center = self._center

@@ -1,14 +1,23 @@
 """The center's last two snapshots on disk."""
 
 import logging
+import struct
+import tempfile
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from easgd.util.files import DamagedFileError, load_tensors, save_tensors
+import torch
+
+from easgd.core.codec import TILE
+from easgd.util.files import DamagedFileError, atomic_file, load_tensors
+from easgd.util.memory import bytes_of
 
 logger = logging.getLogger("easgd")
 
 FORMAT_VERSION = 1
+ALIGNMENT = 64
 
 
 class Snapshots:
@@ -16,14 +25,14 @@ class Snapshots:
         self._new, self._last, self._previous = (folder / f"{name}.pt" for name in ("new", "last", "previous"))
 
     def save(self, state: dict[str, Any]) -> bool:
-        """Copies the center while it may be moving. Each value is then one that the center has held."""
-        center = {name: tensor.clone() for name, tensor in state["center"].items()}
+        """`state` holds the live center, which workers go on moving. Each value saved is one that it has held."""
         try:
-            save_tensors(self._new, {"format_version": FORMAT_VERSION, **state, "center": center})
+            with atomic_file(self._new) as file:
+                _write_in_tiles(file, {"format_version": FORMAT_VERSION, **state}, self._new.parent)
             if self._last.exists():
                 self._last.replace(self._previous)
             self._new.replace(self._last)
-        except OSError as error:
+        except (OSError, MemoryError, RuntimeError) as error:  # torch reports a full disk or memory as the last
             logger.warning("No snapshot was taken; the earlier ones are kept: %s", error)
             return False
         return True
@@ -37,3 +46,42 @@ class Snapshots:
                 path.replace(path.with_suffix(".damaged"))
                 logger.warning("%s, and is set aside", error)
         return None
+
+
+def _write_in_tiles(file: IO[bytes], state: dict[str, Any], scratch_folder: Path) -> None:
+    """What `torch.save` would write, without a copy of the center.
+
+    Torch reads a tensor once for its checksum and again to write it, so one that moves would come out damaged. Here it
+    writes all but the tensors' data, and that is added a copied tile at a time.
+    """
+    storages = list({storage.data_ptr(): storage for storage in _storages(state)}.values())  # as torch numbers them
+    with tempfile.TemporaryFile(dir=scratch_folder) as outline:
+        with torch.serialization.skip_data():
+            torch.save(state, outline)
+        with zipfile.ZipFile(outline) as source, zipfile.ZipFile(file, "w") as target:
+            for record in source.infolist():
+                if number := record.filename.partition("/data/")[2]:
+                    data = torch.empty(0, dtype=torch.uint8).set_(storages[int(number)])
+                    assert len(data) == record.file_size
+                    with target.open(_aligned(record.filename, file.tell()), "w", force_zip64=True) as out:
+                        for tile in data.split(4 * TILE):
+                            out.write(bytes_of(tile.clone()))
+                elif not record.filename.endswith(".format_version"):  # which would promise torch's own offsets
+                    target.writestr(record.filename, source.read(record))
+
+
+def _storages(value: object) -> Iterator[torch.UntypedStorage]:
+    if isinstance(value, torch.Tensor):
+        yield value.untyped_storage()
+    elif isinstance(value, dict):
+        for item in value.values():
+            yield from _storages(item)
+
+
+def _aligned(name: str, offset: int) -> zipfile.ZipInfo:
+    """A record that is padded so that its data can be memory-mapped."""
+    record = zipfile.ZipInfo(name)
+    record.CRC = 0
+    padding = -(offset + len(record.FileHeader(zip64=True)) + 4) % ALIGNMENT
+    record.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
+    return record

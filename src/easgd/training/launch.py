@@ -1,11 +1,13 @@
 """This process's place in a `torchrun` job: its rank, its device and its process groups."""
 
+import logging
 import os
 import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -15,6 +17,7 @@ from easgd.exchange.collective.group import RankGroup
 from easgd.training.network import choose_interface, reach_store
 from easgd.util.errors import ExchangeError, UsageError
 
+logger = logging.getLogger("easgd")
 T = TypeVar("T")
 
 
@@ -39,6 +42,9 @@ def choose_device(backend: str, launch: Launch) -> torch.device:
     if backend == "cuda" and not torch.cuda.is_available():
         cause = "no GPU is visible" if torch.version.cuda else "this build of torch has no CUDA"
         raise UsageError(f"backend=cuda needs a GPU, but {cause}; use backend=cpu or backend=auto")
+    if backend == "auto" and torch.version.cuda and not torch.cuda.is_available() and Path("/dev/nvidiactl").exists():
+        message = "This machine has an NVIDIA driver, but torch's CUDA %s finds no GPU that it can use, so training is "
+        logger.warning(message + "on the CPU. The driver may be too old for it.", torch.version.cuda)
     if backend == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", launch.local_rank % torch.cuda.device_count())

@@ -41,13 +41,14 @@ def reach_store(host: str, port: int, timeout: float) -> None:
 
 
 def choose_interface(store: dist.Store, host: str, rank: int, workers: int) -> None:
-    """A collective. Sets GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME, unless the user has."""
+    """A collective. Sets GLOO_SOCKET_IFNAME, unless the user has, and likewise NCCL_SOCKET_IFNAME to the same."""
     own = _address_towards(host)
     remote = [address for address in _gather(store, "route", own, rank, workers) if not _is_loopback(address)]
     if _is_loopback(own) and remote:  # this is the rendezvous host, which must face the others instead
         own = _address_towards(remote[0])
     if given := os.environ.get("GLOO_SOCKET_IFNAME"):
         own = _address_of(given.split(",")[0])
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={given}")
     elif interface := _interface_with(own):
         logger.debug("Using the interface %s (%s)", interface, own)
         os.environ["GLOO_SOCKET_IFNAME"] = interface

@@ -1,6 +1,7 @@
 """One worker: its model and optimizer, and what it can do with them whichever exchange it uses."""
 
 import logging
+import shutil
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from easgd import __version__
 from easgd.core.layout import Layout, manifest_of, named_parameters
@@ -28,6 +29,12 @@ logger = logging.getLogger("easgd")
 EXPORT_FORMAT = 1
 MAX_RECORDED_WEIGHTS = 1000
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def needs_loss_scaling(precision: str, model: nn.Module, device: torch.device) -> bool:
+    """Under autocast, cuDNN runs recurrent layers in fp16 even when bf16 is asked for."""
+    has_cudnn_rnn = device.type == "cuda" and any(isinstance(module, nn.RNNBase) for module in model.modules())
+    return precision == "fp16" or (precision == "bf16" and has_cudnn_rnn)
 
 
 @dataclass
@@ -60,7 +67,9 @@ class Worker:
         parameters: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
         self.local = local_optimizer(config.optimizer, parameters)
         self._shape_gradients = GradientShaper(config.gradient, parameters)
-        self._scaler = torch.GradScaler(device.type, enabled=config.train.precision == "fp16")
+        self._scaler = torch.GradScaler(
+            device.type, enabled=needs_loss_scaling(config.train.precision, self.model, device)
+        )
         self.layout = Layout(named_parameters(self.local.param_groups, self.model), self.model)
         self.learning_rate = config.optimizer.lr
         self.recorder: Recorder | None = None
@@ -156,6 +165,8 @@ class Worker:
             figure.savefig(folder / "pictures" / f"{name}.png")
         about = {"format_version": EXPORT_FORMAT, "easgd": __version__, "task": self.config.task["_target_"]}
         write_json(folder / "easgd.json", about)
+        for path in folder.rglob("*.safetensors"):  # the library lets only their owner read them
+            shutil.copymode(folder / "easgd.json", path)
 
     def state_dict(self) -> dict[str, Any]:
         """All registered state, and beside it the center as a `state_dict` for the model."""

@@ -30,6 +30,8 @@ from easgd.protocol import messages as m
 logger = logging.getLogger("easgd")
 
 DOWNLOAD_VALUES = 2**24
+# The last exchange sends all fragments at once. This many keep the link busy, and more would only take memory.
+LAST_PUSHES_IN_FLIGHT = 3
 
 
 @dataclass
@@ -79,6 +81,9 @@ class ServerExchange:
             raise
 
     def collect(self, fragment: Fragment, *, last: bool = False) -> Round | None:
+        if last and len(self._pushes) >= LAST_PUSHES_IN_FLIGHT:
+            with self._context.stopwatch.waiting():
+                self._client.wait(self._pushes[-LAST_PUSHES_IN_FLIGHT][1])
         if not self._fetch([fragment], patiently=last):
             return None
         if self.is_urgent and not self._fetch(self._context.fragments, patiently=last):
