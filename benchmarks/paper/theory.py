@@ -29,7 +29,9 @@ class Bowl:
         self.layout = Layout({"x": self._x}, None)
 
     def couple(self, **connector: Any) -> None:
-        self.optimizer = TrainerOptimizer(LookaheadSGD([self._x], lr=1.0), tau=1, **self._coupling, **connector)
+        self.optimizer = TrainerOptimizer(
+            LookaheadSGD([self._x], lr=1.0), self.layout, tau=1, outlier_ratio=None, **self._coupling, **connector
+        )
         self.optimizer.join()
 
     def train(self) -> None:

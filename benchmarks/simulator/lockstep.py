@@ -22,6 +22,9 @@ class _Ring:
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """They were built from one seed."""
 
+    def look(self, *_: object) -> None:
+        pass
+
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple["_Rank", bool]:
         if not self.ranks:
             self.center, self.options = offer(context.layout.empty()), context.options

@@ -44,6 +44,9 @@ class Line(SimulatedExchange):
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """They were built from one seed."""
 
+    def look(self, *_: object) -> None:
+        pass
+
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple["Line", bool]:
         coupling, self._whole = context.options.coupling, context.fragments[0]
         rates = coupling.asynchronous_rates if self.hub.capped else coupling.rates

@@ -42,6 +42,7 @@ def parse_arguments() -> argparse.Namespace:
         ("--snapshot-every", SNAPSHOT_SECONDS, "seconds between snapshots"),
         ("--lost-after", Limits.lost_after, "seconds of silence before a worker's data is handed out again"),
         ("--absence", Limits.absence, "seconds without a step before a worker must restart from the center"),
+        ("--stall", Limits.stall, "seconds without progress, with workers present, before the job ends with an error"),
         ("--linger", 5.0, "seconds to keep answering after the job has ended"),
         ("--max-workers", Limits.max_workers, "live workers"),
         ("--max-parameters", Limits.max_parameters, "values in the model"),
@@ -51,16 +52,24 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def serve(arguments: argparse.Namespace) -> int:
-    limits = Limits(arguments.lost_after, arguments.absence, int(arguments.max_workers), int(arguments.max_parameters))
+    limits = Limits(
+        arguments.lost_after,
+        arguments.absence,
+        int(arguments.max_workers),
+        int(arguments.max_parameters),
+        arguments.stall,
+    )
     stop, keys = StopRequest(), Keys.find(arguments.token_file)
     ended_at = math.inf
 
     def is_over() -> bool:
         nonlocal ended_at
-        if service.outcome() is None:
+        if (outcome := service.outcome()) is None:
             return bool(stop)
         ended_at = min(ended_at, time.monotonic())
-        return bool(stop) or (time.monotonic() > ended_at + arguments.linger and not service.expects_workers())
+        # A job may have failed because of a worker that is stuck, and will never leave.
+        is_awaiting = outcome.succeeded and service.expects_workers()
+        return bool(stop) or (time.monotonic() > ended_at + arguments.linger and not is_awaiting)
 
     with closing(ZmqFront(Address.parse(arguments.listen), keys)) as front:
         service = Service(arguments.dir, limits, arguments.snapshot_every)

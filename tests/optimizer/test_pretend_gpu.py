@@ -153,7 +153,7 @@ def barrier_on_gpu_0(self):
     return lambda: staging.wait_for(event, 5)
 
 
-def read_the_norm(gap, squares):
+def read_the_norm(gap, squares, limit):
     return torch.stack(squares).sum().sqrt().cpu()
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import easgd
-from easgd.exchange.client.connector import ThreadConnector, identity_of
+from easgd.exchange.client.connector import ThreadConnector
 from easgd.exchange.client.thread import ClientThread
 from easgd.protocol.links import LocalLink
 from easgd.server.members import Limits
@@ -35,9 +35,11 @@ def local_center():
         def share_weights(self, *_):
             pass
 
+        look = share_weights
+
         def open(self, context, offer):
             client = ClientThread(LocalLink(service.answer), LocalLink(service.answer), "worker", 60)
-            return ThreadConnector(client, identity_of(context.layout)).open(context, offer)
+            return ThreadConnector(client).open(context, offer)
 
     try:
         yield Connector()

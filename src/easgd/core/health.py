@@ -14,6 +14,11 @@ MAX_RESETS = 3
 FORGIVEN_AFTER_EXCHANGES = 100
 
 
+def is_dropped(distance: float) -> bool:
+    """A dropped gap's distance is not finite, or for an outlier, negative."""
+    return not 0 <= distance < math.inf
+
+
 @dataclass
 class Health:
     """Plain data, since it is part of the optimizer's saved state."""
@@ -28,19 +33,22 @@ class Health:
 
     def workers_to_reset(self, distances: Mapping[str, float], later_in_flight: int = 0) -> list[str]:
         """Judges one fragment's exchange, and raises if a worker has failed once too often."""
-        workers = [
-            name for name, distance in distances.items() if not math.isfinite(distance) and name not in self.muted
-        ]
+        workers = [name for name, distance in distances.items() if is_dropped(distance) and name not in self.muted]
         self.muted = {name: left - 1 for name, left in self.muted.items() if left > 1}
         for worker in workers:
             recent = [at for at in self.resets.get(worker, []) if at > self.exchanges - FORGIVEN_AFTER_EXCHANGES]
             self.resets[worker] = [*recent, self.exchanges]
             if later_in_flight:
                 self.muted[worker] = later_in_flight
+            fault = (
+                f"made an update of norm {-distances[worker]:.3g}, far beyond the recent ones,"
+                if distances[worker] < 0
+                else "turned non-finite"
+            )
             if len(recent) >= MAX_RESETS:
                 raise DivergedError(
-                    f"{worker} turned non-finite again after {MAX_RESETS} resets. The center is still finite. "
+                    f"{worker} {fault} again after {MAX_RESETS} resets. Those updates did not reach the center. "
                     "Lower the learning rate or clip the gradients, and check that worker's data and device."
                 )
-            logger.warning("%s turned non-finite: its update was dropped and it restarts from the center", worker)
+            logger.warning("%s %s: its update was dropped and it restarts from the center", worker, fault.rstrip(","))
         return workers

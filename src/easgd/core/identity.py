@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from easgd.core.layout import describe_difference
+from easgd.core.manifest import describe_difference
 
 
 def identity_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, there: str) -> str | None:

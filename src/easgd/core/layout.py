@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from itertools import accumulate, chain, zip_longest
 from typing import Any
 
@@ -10,15 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from easgd.core.fragments import tiles
+from easgd.core.manifest import describe_difference, manifest_of, split
 from easgd.util.errors import UsageError
 
-# Normalisation statistics describe the weights, so the center needs its own. Other buffers stay home.
+# Normalisation statistics describe the weights, so the center needs its own. Other buffers stay home unless named.
 STATISTICS = ("running_mean", "running_var")
 # A copy between devices that changes the type or the strides needs a temporary of its own size.
 COPY_TILE = 2**24
-
-Manifest = list[list[Any]]
-"""[name, shape] for each tensor in order: all that two processes need to compare their models."""
 
 
 def plain_name(name: str) -> str:
@@ -41,36 +40,19 @@ def named_parameters(groups: Sequence[Mapping[str, Any]], model: nn.Module | Non
 
 
 def other_tensors(model: nn.Module | None, known: Iterable[Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """The model's floating-point parameters and buffers that are not among `known`."""
+    """The model's parameters and buffers that are not among `known`."""
     if model is not None:
         skip = {id(tensor) for tensor in known}
         for name, tensor in chain(model.named_parameters(), model.named_buffers()):
-            if id(tensor) not in skip and tensor.is_floating_point() and tensor.layout == torch.strided:
+            if id(tensor) not in skip:
                 yield plain_name(name), tensor
 
 
-def manifest_of(tensors: Mapping[str, Tensor]) -> Manifest:
-    return [[name, list(tensor.shape)] for name, tensor in tensors.items()]
-
-
-def describe_difference(ours: Manifest, theirs: Manifest, here: str, there: str) -> str | None:
-    """The first place where two models' shapes differ, in words."""
-    for mine, other in zip_longest(ours, theirs):
-        if mine is None:
-            return f"'{other[0]}' of shape {tuple(other[1])} is in {there} but not in {here}"
-        if other is None:
-            return f"'{mine[0]}' of shape {tuple(mine[1])} is in {here} but not in {there}"
-        if mine[1] != other[1]:
-            renamed = "" if mine[0] == other[0] else f" (as '{other[0]}')"
-            return f"'{mine[0]}' has shape {tuple(mine[1])} in {here} but {tuple(other[1])}{renamed} in {there}"
-    return None
-
-
-def split(flat: Tensor, manifest: Manifest) -> list[Tensor]:
-    """Views of a flat vector, shaped like the tensors of a manifest."""
-    shapes = [torch.Size(shape) for _, shape in manifest]
-    pieces = flat.split([shape.numel() for shape in shapes])
-    return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+def buffer_slots(model: nn.Module | None) -> Iterator[tuple[str, nn.Module, str]]:
+    """Each buffer's name, and the module and attribute that hold it. The tensor there may be replaced at any time."""
+    for path, module in model.named_modules() if model is not None else ():
+        for attribute, _ in module.named_buffers(recurse=False):
+            yield plain_name(f"{path}.{attribute}" if path else attribute), module, attribute
 
 
 def flat_slices(tensor: Tensor, start: int, stop: int) -> list[Tensor]:
@@ -91,28 +73,35 @@ def flat_slices(tensor: Tensor, start: int, stop: int) -> list[Tensor]:
 
 
 class Layout:
-    """The trainable parameters, then the model's normalisation statistics.
+    """The trainable parameters, then the buffers that travel: normalisation statistics, and those named in `buffers`.
 
     The flat order is each tensor's logical one, so workers may differ in memory format and precision.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor], model: nn.Module | None) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], model: nn.Module | None, buffers: Sequence[str] = ()) -> None:
+        self.model = model
         self.named = {name: tensor for name, tensor in parameters.items() if tensor.requires_grad}
         self.frozen = {name: tensor for name, tensor in parameters.items() if not tensor.requires_grad}
         if not self.named:
             raise UsageError("none of the optimizer's parameters requires a gradient")
+        for name, tensor in chain(parameters.items(), other_tensors(model, parameters.values())):
+            if hasattr(tensor, "placements"):
+                raise UsageError(
+                    f"'{name}' is a DTensor. Sharded weights, as FSDP2 and tensor parallelism make them, are not "
+                    "supported: each worker must hold the whole model"
+                )
         self.parameter_size = sum(tensor.numel() for tensor in self.named.values())
-        for name, tensor in other_tensors(model, parameters.values()):
-            if name.rpartition(".")[2] in STATISTICS:
+        in_model = {id(tensor) for tensor in model.parameters()} if model is not None else set()
+        self._from_model = [name for name, tensor in self.named.items() if id(tensor) in in_model]
+        others = dict(other_tensors(model, parameters.values()))
+        for name, tensor in others.items():
+            if name.rpartition(".")[2] in STATISTICS and tensor.is_floating_point():
                 self.named[name] = tensor
-        self.tensors = list(self.named.values())
-        self._model = model
-        self.manifest = manifest_of(self.named)
-        self._offsets = [0, *accumulate(tensor.numel() for tensor in self.tensors)]
-        self._variances = [name for name in self.named if name.endswith("running_var")]
-        self.size = self._offsets[-1]
-        self.device = self.tensors[0].device
-        self.dtype = torch.float64 if any(t.dtype == torch.float64 for t in self.tensors) else torch.float32
+        self.chosen_buffers = [name for name in _matching(others, buffers) if name not in self.named]
+        self.named |= {name: others[name] for name in self.chosen_buffers}
+        self._slots = [slot for slot in buffer_slots(model) if slot[0] in self.named]
+        self.device = next(iter(self.named.values())).device
+        self.dtype = torch.float64 if any(t.dtype == torch.float64 for t in self.named.values()) else torch.float32
         for name, tensor in self.named.items():
             if not tensor.is_floating_point():
                 raise UsageError(f"'{name}' is {tensor.dtype}; only real floating-point weights can be averaged")
@@ -120,6 +109,43 @@ class Layout:
                 raise UsageError(
                     f"'{name}' is on {tensor.device} but other weights are on {self.device}; "
                     "use one elastic optimizer for each device"
+                )
+        self.reorder(list(self.named))
+
+    def reorder(self, names: Sequence[str]) -> None:
+        """Take the order of a saved center, or of other workers, who have the same tensors."""
+        self.named = {name: self.named[name] for name in names}
+        self.tensors, self.manifest = list(self.named.values()), manifest_of(self.named)
+        self._shapes = [tensor.shape for tensor in self.tensors]
+        self._offsets = [0, *accumulate(tensor.numel() for tensor in self.tensors)]
+        self._variances = [name for name in self.named if name.endswith("running_var")]
+        self.size = self._offsets[-1]
+
+    def refresh(self) -> None:
+        """Follow buffers that were replaced, and refuse a tensor whose shape has changed. Cheap enough for each step."""
+        for name, module, attribute in self._slots:
+            if (buffer := getattr(module, attribute)) is not self.named[name]:
+                if buffer is None:
+                    raise UsageError(f"'{name}' was removed after the first step; build a new optimizer")
+                self.named[name] = buffer
+                self.tensors = list(self.named.values())
+        if [tensor.shape for tensor in self.tensors] != self._shapes:
+            difference = describe_difference(manifest_of(self.named), self.manifest, "the model", "the center")
+            raise UsageError(f"{difference}. A tensor cannot be resized after the first step; build a new optimizer")
+
+    def check(self) -> None:
+        """Refuse other changes to the model, which would leave a part of it untrained or out of the center."""
+        for name, parameter in self.frozen.items():
+            if parameter.requires_grad and parameter.grad is not None:
+                raise UsageError(f"'{name}' was unfrozen after the first step; build a new optimizer to train it")
+        in_model = {id(tensor) for tensor in self.model.parameters()} if self.model is not None else set()
+        for name in self._from_model:
+            if id(self.named[name]) not in in_model:
+                raise UsageError(f"'{name}' was replaced after the first step; build a new optimizer to train it")
+        for name, tensor in self.named.items():
+            if tensor.device != self.device:
+                raise UsageError(
+                    f"'{name}' has moved from {self.device} to {tensor.device}; move it back before a step"
                 )
 
     def empty(self) -> Tensor:
@@ -177,14 +203,28 @@ class Layout:
     @contextmanager
     def holding(self, parts: Tensor | Iterable[tuple[int, Tensor]]) -> Iterator[None]:
         """`assign` for a while. The worker's own values wait in host memory. Afterwards all buffers are back, too."""
-        buffers = list(self._model.buffers()) if self._model is not None else []
-        own = self.flatten()
-        others = [(buffer, buffer._version, buffer.detach().to("cpu", copy=True)) for buffer in buffers]
+        self.refresh()
+        own, buffers = self.flatten(), [(*slot, getattr(*slot[1:])) for slot in buffer_slots(self.model)]
+        others = [(b, b._version, b.detach().to("cpu", copy=True)) for *_, b in buffers if not b.is_inference()]
         try:
             self.assign(parts)
+            torch.clear_autocast_cache()  # or a block around this one would go on using the former weights' casts
             yield
         finally:
+            for _, module, attribute, buffer in buffers:
+                # One of another shape is a cache that has grown, and its module may have noted the new size.
+                if (now := getattr(module, attribute)) is not buffer and now is not None and now.shape == buffer.shape:
+                    setattr(module, attribute, buffer)
+            self.refresh()
             self.write_(own)
             for buffer, version, value in others:
                 if buffer._version != version:  # a constant one may be a view that cannot be written
                     buffer.detach().copy_(value)
+            torch.clear_autocast_cache()
+
+
+def _matching(tensors: Mapping[str, Tensor], patterns: Sequence[str]) -> Iterator[str]:
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in tensors):
+            raise UsageError(f"buffers has {pattern!r}, but no buffer of `model` has such a name")
+    return (name for name in tensors if any(fnmatchcase(name, pattern) for pattern in patterns))

@@ -27,6 +27,8 @@ from easgd.util.errors import UsageError
 Rule = Literal["elastic", "delayed"]
 DEFAULT_BETA = 0.9
 DEFAULT_DELAYED_ALPHA = 0.5
+# How many of float32's last bits each 16-bit type lacks.
+DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,10 @@ class Coupling:
                 raise UsageError(
                     f"{name}={rate!r} must be a number above 0 and below 2; leave it unset for the default"
                 )
+
+    def describe(self) -> dict[str, str]:
+        """What all workers of one center must share."""
+        return {"rule": "elastic"}
 
     def rates(self, workers: int) -> Rates:
         if self.alpha is None:
@@ -102,6 +108,9 @@ class DelayedCoupling(Coupling):
         if not (isinstance(self.center_momentum, Real) and 0 <= self.center_momentum < 1):
             raise UsageError(f"center_momentum={self.center_momentum!r} must be at least 0 and below 1")
 
+    def describe(self) -> dict[str, str]:
+        return {"rule": "delayed", "center_momentum": f"{self.center_momentum:g}"}
+
     def rates(self, workers: int) -> Rates:
         return Rates(self.alpha or DEFAULT_DELAYED_ALPHA, self.beta or 1.0, workers)
 
@@ -133,19 +142,42 @@ def take_gaps_(weights: list[Tensor], centers: list[Tensor], gaps: list[Tensor])
         torch._foreach_sub_(gaps, centers)
 
 
-def screen_gap_(gap: Tensor, squares: list[Tensor]) -> Tensor:
-    """A gap's norm, from its tiles' sums of squares. If that is not finite, the gap is zeroed and so moves nothing."""
+def screen_gap_(gap: Tensor, squares: list[Tensor], limit: float) -> Tensor:
+    """A gap's norm, from its tiles' sums of squares.
+
+    If that is not finite the gap is zeroed, and so moves nothing. So is one above `limit`, whose norm is negated.
+    """
     distance = torch.stack(squares).sum().sqrt()
-    non_finite = ~distance.isfinite()
+    is_finite = distance.isfinite()
+    is_outlier = (distance > min(limit, torch.finfo(distance.dtype).max)) & is_finite
+    is_dropped = is_outlier | ~is_finite
     # Branching on a device's value would wait for the device; on the CPU it saves a pass.
-    if not gap.is_cpu or non_finite:
-        gap.masked_fill_(non_finite, 0)
-    return distance
+    if not gap.is_cpu or is_dropped:
+        gap.masked_fill_(is_dropped, 0)
+    return torch.where(is_outlier, -distance, distance)
 
 
-def pull_worker_(weights: Sequence[Tensor], gaps: Sequence[Tensor], alpha: float) -> None:
-    """x -= alpha (x - c)"""
-    torch._foreach_add_(list(weights), list(gaps), alpha=-alpha)
+def pull_worker_(weights: Sequence[Tensor], gaps: Sequence[Tensor], alpha: float, period: int) -> None:
+    """x -= alpha (x - c). `period` counts the periods so far."""
+    for weight, gap in zip(weights, gaps, strict=True):
+        if weight.dtype in DROPPED_BITS:
+            _round_with_dither_(weight, weight.float().add_(gap, alpha=-alpha), period)
+    if exact := [(weight, gap) for weight, gap in zip(weights, gaps, strict=True) if weight.dtype not in DROPPED_BITS]:
+        torch._foreach_add_([weight for weight, _ in exact], [gap for _, gap in exact], alpha=-alpha)
+
+
+def _round_with_dither_(weight: Tensor, exact: Tensor, period: int) -> None:
+    """Rounding to the nearest would lose every pull below half a 16-bit weight's last place, while the center moves on.
+
+    So each value rounds up in the share of periods that its remainder calls for. The thresholds step by the golden
+    ratio, which spreads them more evenly than chance would, and repeats exactly after a resume.
+    """
+    levels = 1 << DROPPED_BITS[weight.dtype]
+    stride = int(levels * 0.6180339887) | 1
+    places = torch.arange(weight.numel(), dtype=torch.int32, device=weight.device).view(weight.shape)
+    thresholds = places.bitwise_and_(255).mul_(37).add_(period % 2**14).mul_(stride).bitwise_and_(levels - 1)
+    rounded = thresholds.add_(exact.view(torch.int32)).bitwise_and_(-levels).view(torch.float32)
+    weight.copy_(torch.where(exact.isfinite(), rounded, exact))
 
 
 def move_center_(center: Tensor, gaps: Tensor, center_rate: float) -> None:

@@ -1,5 +1,6 @@
 """The part of an optimizer's `state_dict` that stock optimizers lack, and its earlier formats."""
 
+import logging
 import math
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
@@ -8,9 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from easgd.core.health import Health
-from easgd.core.layout import Layout, describe_difference, manifest_of
+from easgd.core.layout import Layout
+from easgd.core.manifest import describe_difference, describe_difference_in_order, have_names, manifest_of, names_in
+from easgd.core.outliers import OutlierGuard
 from easgd.core.period import Pace
 from easgd.util.errors import UsageError
+
+logger = logging.getLogger("easgd")
 
 FORMAT_VERSION = 2
 
@@ -39,6 +44,7 @@ class ElasticState:
     remainders: dict[str, Tensor] = field(default_factory=dict)
     """What encoding has so far dropped from the sums that this rank adds up, by shard."""
     delayed: DelayedState = field(default_factory=DelayedState)
+    guard: OutlierGuard = field(default_factory=OutlierGuard)
 
     def to_dict(self, center: dict[str, Tensor] | None) -> dict[str, Any]:
         return {
@@ -46,6 +52,7 @@ class ElasticState:
             "step": self.step,
             "center": center,
             "health": asdict(self.health),
+            "guard": asdict(self.guard),
             "pace": asdict(self.pace),
             "remainders": _on_host(self.remainders),
             "delayed": {name: _on_host(entries) for name, entries in vars(self.delayed).items()},
@@ -69,15 +76,31 @@ class ElasticState:
             Pace(**deepcopy(saved["pace"])),
             _on_host(saved["remainders"]),
             DelayedState(**{name: _on_host(entries) for name, entries in saved["delayed"].items()}),
+            OutlierGuard(**deepcopy(saved["guard"])),
         )
 
-    def check(self, layout: Layout) -> None:
-        if self.center is not None and (
-            difference := describe_difference(
-                layout.manifest, manifest_of(self.center), "the trainable weights", "the saved center"
-            )
-        ):
-            raise UsageError(f"the optimizer state belongs to another model: {difference}")
+    def align(self, layout: Layout) -> None:
+        """Match the saved center to the model by name, and give the layout its order, in which the flat state lies."""
+        if self.center is None:
+            return
+        # Buffers that were not averaged then may be now.
+        added = [name for name in layout.chosen_buffers if name not in self.center]
+        own, saved = [entry for entry in layout.manifest if entry[0] not in added], manifest_of(self.center)
+        sides = "the trainable weights", "the saved center"
+        if difference := describe_difference(own, saved, *sides):
+            if set(names_in(own)) == set(self.center) or describe_difference_in_order(own, saved, *sides):
+                raise UsageError(f"the optimizer state belongs to another model: {difference}")
+            new, old = next((new, old) for new, old in zip(names_in(own), self.center, strict=True) if new != old)
+            message = "The saved center's tensors have other names, such as '%s' for '%s'. Their shapes agree, so they "
+            logger.warning(message + "are matched by position.", old, new)
+        elif have_names(own, saved):
+            own = [[name, shape] for name, shape in saved]
+        self.center = dict(zip(names_in(own), self.center.values(), strict=True))
+        layout.reorder([*self.center, *added])
+
+    def drop_flat_state(self) -> None:
+        """For when the layout's order changes under it."""
+        self.remainders, self.delayed, self.guard.latest = {}, DelayedState(), {}
 
 
 def _on_host(entries: dict[Any, Any]) -> dict[Any, Any]:
@@ -92,4 +115,4 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     delayed: dict[str, Any] = {} if old.get("trail") is None else {"trails": {0: old["trail"]}}
     if old.get("pull_at") is not None:
         delayed |= {"snapshots": {0: old["snapshot"]}, "pull_at": {0: old["pull_at"]}}
-    return saved | {"health": health, "delayed": delayed}
+    return saved | {"health": health, "delayed": delayed, "guard": {}}

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from easgd.core.codec import Codec, OffsetVector
+from easgd.core.constants import Fingerprint
 from easgd.core.counters import Counters, Stopwatch
 from easgd.core.fragments import Fragment, FragmentCount, split_into_fragments
 from easgd.core.layout import Layout
@@ -16,6 +17,8 @@ from easgd.core.rule import Coupling, DelayedCoupling, Rates
 from easgd.core.staging import Staging, should_offload
 from easgd.core.state import ElasticState
 
+Restart = Literal["stale", "diverged"]
+"""Why a worker takes the center's weights. Only one that diverged also loses its optimizer's state."""
 Parts = Iterator[tuple[int, Tensor]]
 """A flat vector as parts, each with its offset. A part is good until the next is asked for."""
 
@@ -30,13 +33,23 @@ class ExchangeOptions:
     timeout: float
     fragments: FragmentCount = 1
     offload: bool | None = None
+    buffers: tuple[str, ...] = ()
+    outlier_ratio: float | None = None
 
 
 class ExchangeContext:
     """What a stepper and its exchange share, from the first step on."""
 
-    def __init__(self, options: ExchangeOptions, layout: Layout, state: ElasticState, counters: Counters) -> None:
+    def __init__(
+        self,
+        options: ExchangeOptions,
+        layout: Layout,
+        state: ElasticState,
+        counters: Counters,
+        constants: Mapping[str, Fingerprint],
+    ) -> None:
         self.options, self.layout, self.state, self.counters = options, layout, state, counters
+        self.constants = constants
         self.fragments = split_into_fragments(layout.size, options.fragments)
         offload = (
             should_offload(layout.device, layout.dtype, self.fragments) if options.offload is None else options.offload
@@ -51,6 +64,12 @@ class ExchangeContext:
         first_step = self.state.step + isinstance(self.options.coupling, DelayedCoupling)
         return Schedule(self.options.period, self.state.pace, len(self.fragments), first_step)
 
+    def reorder(self, names: list[str]) -> None:
+        """Take the job's order of the tensors."""
+        if names != list(self.layout.named):
+            self.layout.reorder(names)
+            self.state.drop_flat_state()
+
     def empty(self, size: int, device: torch.device) -> Tensor:
         return self.staging.empty(size, self.layout.dtype, device)
 
@@ -60,10 +79,14 @@ class Round:
     """One fragment's exchange, which may begin now."""
 
     rates: Rates
-    restart: bool = False
+    restart: Restart | None = None
     """The worker's weights are unfit, and it must first take the whole center's."""
     holds_last_gap: bool = True
     """False if this worker has joined anew since it last sent this fragment, so that the center may be an older one."""
+    allowance: float = 0.0
+    """How much of this gap may come from the center's own moves, beyond the usual."""
+    usual_elsewhere: float = 0.0
+    """A large gap for this job, to judge a newcomer by."""
 
 
 @dataclass
@@ -74,7 +97,7 @@ class Update:
     data: Tensor
     """The gap, encoded if there is a codec."""
     distance: Tensor
-    """One value: the gap's norm. Where that is not finite, the gap has been zeroed."""
+    """One value: the gap's norm. Where that is negative or not finite, the gap has been zeroed."""
     prepare: Callable[[], None] = lambda: None
     """Arithmetic that the stepper leaves to the background, which calls this before it reads the two above."""
 
@@ -111,7 +134,7 @@ class Exchange(Protocol):
     def saved_center(self) -> Parts:
         """The center for a checkpoint."""
 
-    def leave(self) -> tuple[Tensor, bool] | None:
+    def leave(self) -> tuple[Tensor, Restart | None] | None:
         """Complete the last exchange and release everything. Returns the flat center, and whether the worker must
         restart from it. Returns None if the center has lost that exchange, which must then be made again."""
 
@@ -125,6 +148,9 @@ class Connector(Protocol):
 
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """Give workers that start together the same weights."""
+
+    def look(self, layout: Layout, options: ExchangeOptions) -> Tensor | None:
+        """The flat center, if there is one that this worker would start from. It does not join."""
 
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[Exchange, bool]:
         """`offer` fills a flat vector with this worker's center. Also says if the worker must start from the job's."""

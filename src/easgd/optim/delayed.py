@@ -12,7 +12,7 @@ from easgd.core import rule
 from easgd.core.codec import OffsetVector
 from easgd.core.fragments import Fragment, tiles
 from easgd.core.state import DelayedState
-from easgd.exchange.base import Exchange, ExchangeContext, Round, Update
+from easgd.exchange.base import Exchange, ExchangeContext, Restart, Round, Update
 from easgd.optim.local import LocalStep
 from easgd.optim.stepper import Stepper
 
@@ -30,13 +30,13 @@ class DelayedStepper(Stepper):
         for fragment in context.fragments:
             self._load(fragment, saved)
 
-    def restart(self) -> None:
+    def restart(self, reason: Restart) -> None:
         for prepare in self._preparing.values():
             prepare()
         for snapshot in self.state.delayed.snapshots.values():
             self._pool.give(snapshot)
         self.state.delayed, self._preparing, self._sent_before = DelayedState(), {}, set()
-        super().restart()
+        super().restart(reason)
 
     def settle(self) -> None:
         for prepare in self._preparing.values():
@@ -93,13 +93,12 @@ class DelayedStepper(Stepper):
         del self.state.delayed.pull_at[fragment.start]
         # A center that has restarted from an older snapshot would pull the worker back to that.
         if collected.holds_last_gap:
-            layout, scratch = self.layout, self._scratch(fragment)
+            scratch = self._scratch(fragment)
             with self.staging.on_device(snapshot) as staged:
                 for span in tiles(len(fragment), self.staging.tile):
                     gap = torch.sub(staged[span], center.read(span, scratch), out=scratch[: span.stop - span.start])
-                    weights, gaps = layout.match(layout.tensors, fragment.start + span.start, gap)
-                    rule.pull_worker_(weights, gaps, collected.rates.alpha)
-            layout.clamp_variances()
+                    self._pull_(gap, fragment.start + span.start, collected)
+            self.layout.clamp_variances()
         self._pool.give(snapshot)
 
     def _take_snapshot(self, fragment: Fragment, center: OffsetVector, collected: Round, last: bool) -> Update:
@@ -111,10 +110,10 @@ class DelayedStepper(Stepper):
             if trail is not None:
                 trail = stack.enter_context(self.staging.on_device(trail, read=not is_new_trail, write=True))
             self.layout.read_(staged, fragment.start)
-            distance = update.distance
+            distance, limit = update.distance, self._limit(collected)
 
             def prepare() -> None:
-                distance.copy_(self._to_gap_(staged, fragment, center), non_blocking=staged.is_cuda)
+                distance.copy_(self._to_gap_(staged, fragment, center, limit), non_blocking=staged.is_cuda)
                 self._to_update_(staged, fragment, center, data, trail, is_new_trail, collected.rates.beta)
 
             # Only the copy needs the live weights. On a CPU the rest is slow, so the background thread does it.
@@ -148,14 +147,14 @@ class DelayedStepper(Stepper):
         size = max(0, min(fragment.stop, self.layout.parameter_size) - fragment.start)
         return size if self._coupling.center_momentum else 0
 
-    def _to_gap_(self, values: Tensor, fragment: Fragment, center: OffsetVector) -> Tensor:
+    def _to_gap_(self, values: Tensor, fragment: Fragment, center: OffsetVector, limit: float) -> Tensor:
         """Turns a copy of the weights into their gap, and returns its norm."""
         scratch, squares = self._scratch(fragment), []
         for span in tiles(len(fragment), self.staging.tile):
             gap = values[span].sub_(center.read(span, scratch))
             self._subtract_leads_(gap, fragment.start + span.start)
             squares.append(gap.dot(gap))
-        return rule.screen_gap_(values, squares)
+        return rule.screen_gap_(values, squares, limit)
 
     def _to_update_(
         self,

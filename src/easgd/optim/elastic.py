@@ -61,12 +61,12 @@ class ElasticStepper(Stepper):
                 squares.append(gap.dot(gap))
                 if codec:
                     codec.encode_(gap, codec.part(data, span))
-        update.distance.copy_(rule.screen_gap_(data, squares), non_blocking=data.is_cuda)
+        update.distance.copy_(rule.screen_gap_(data, squares, self._limit(collected)), non_blocking=data.is_cuda)
         return _Gap(collected, update, data, staged)
 
     def _end(self, taken: _Gap | None, leaving: bool) -> None:
         if taken:
-            fragment, layout, codec = taken.update.fragment, self.layout, self.codec
+            fragment, codec = taken.update.fragment, self.codec
             with self._exchanging():
                 scratch = self._scratch(fragment)
                 # The worker moves by what the center will decode, so what rounding drops stays in its weights.
@@ -74,8 +74,7 @@ class ElasticStepper(Stepper):
                     gap = taken.data[span]
                     if codec:
                         gap = codec.decode(codec.part(taken.data, span), scratch[: span.stop - span.start])
-                    weights, gaps = layout.match(layout.tensors, fragment.start + span.start, gap)
-                    rule.pull_worker_(weights, gaps, taken.collected.rates.alpha)
+                    self._pull_(gap, fragment.start + span.start, taken.collected)
                 taken.staged.close()
                 self._send(taken.update, taken.collected, leaving)
         self._advance()

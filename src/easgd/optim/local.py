@@ -1,5 +1,6 @@
 """A worker's own step between exchanges: the paper's momentum SGD, and driving any other optimizer."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -101,6 +102,7 @@ class LocalStep:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self._builds_state_lazily = not optimizer.state
+        self._group_sizes: list[float] = []
 
     def parameters(self) -> Iterator[Tensor]:
         for group in self.optimizer.param_groups:
@@ -115,6 +117,16 @@ class LocalStep:
         if isinstance(self.optimizer, LookaheadSGD):
             return [self.optimizer.lead(tensor) for tensor in tensors]
         return [None] * len(tensors)
+
+    def work(self) -> float:
+        """Roughly in proportion to how far a step moves the weights. A rate on a GPU cannot be read without waiting."""
+        if len(self._group_sizes) != len(groups := self.optimizer.param_groups):
+            self._group_sizes = [
+                math.sqrt(sum(p.numel() for p in group["params"] if p.requires_grad)) for group in groups
+            ]
+        rates = (group.get("lr") for group in groups)
+        known = (float(lr) if lr is not None and getattr(lr, "is_cpu", True) else 1.0 for lr in rates)
+        return sum(lr * size for lr, size in zip(known, self._group_sizes, strict=True))
 
     def forget(self) -> None:
         """Drop the momentum and gradients of weights that have just been replaced."""

@@ -1,6 +1,7 @@
 """`EASGD` and `ElasticOptimizer`: their public methods, and their state."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,19 +12,24 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from easgd.core.codec import Codec, Wire
+from easgd.core.constants import Constants
 from easgd.core.counters import Counters, Stats
 from easgd.core.fragments import FragmentCount, check_fragment_count
 from easgd.core.layout import Layout, named_parameters, other_tensors
+from easgd.core.outliers import DEFAULT_RATIO
 from easgd.core.period import Period, Tau
 from easgd.core.rule import DelayedCoupling, Rule, choose_coupling
 from easgd.core.state import DelayedState, ElasticState
 from easgd.exchange.base import Connector, ExchangeContext, ExchangeOptions, Parts
 from easgd.exchange.collective.connector import AllReduceConnector
+from easgd.optim import saving
 from easgd.optim.delayed import DelayedStepper
 from easgd.optim.elastic import ElasticStepper
 from easgd.optim.local import Closure, LocalStep, LookaheadSGD
 from easgd.optim.stepper import Stepper
 from easgd.util.errors import UsageError
+
+logger = logging.getLogger("easgd")
 
 
 class ElasticOptimizer(Optimizer):
@@ -60,6 +66,8 @@ class ElasticOptimizer(Optimizer):
         fragments: How many parts to split the weights into, or "auto". Each is exchanged once a period, at a step of
             its own, which needs less memory and holds no step up for long.
         offload: On a GPU, keep the elastic state in pinned host memory. Default: if it is large and in fragments.
+        buffers: Patterns, such as "*.codebook", naming the buffers of `model` that learn. They travel like weights.
+        outlier_ratio: An update this many times the recent ones is dropped, and its worker reset. None lets all pass.
         timeout: Seconds to wait for other ranks, or for the server, before raising `ExchangeError`.
     """
 
@@ -83,6 +91,8 @@ class ElasticOptimizer(Optimizer):
         wire: Wire | None = None,
         fragments: FragmentCount = 1,
         offload: bool | None = None,
+        buffers: Sequence[str] = (),
+        outlier_ratio: float | None = DEFAULT_RATIO,
         timeout: float = 600.0,
     ) -> None:
         if not isinstance(optimizer, Optimizer) or isinstance(optimizer, ElasticOptimizer):
@@ -93,12 +103,17 @@ class ElasticOptimizer(Optimizer):
             raise UsageError("model is wrapped in DistributedDataParallel, which averages every gradient; unwrap it")
         if not isinstance(offload, bool | None):
             raise UsageError(f"offload={offload!r} must be True, False or None")
+        if outlier_ratio is not None and not outlier_ratio > 1:
+            raise UsageError(f"outlier_ratio={outlier_ratio!r} must be above 1, or None")
         check_fragment_count(fragments)
+        buffers = (buffers,) if isinstance(buffers, str) else tuple(buffers)
         parameters = named_parameters(optimizer.param_groups, model)
-        device = Layout(parameters, model).device
+        layout = Layout(parameters, model, buffers)
         period, coupling = Period(tau, delay), choose_coupling(rule, tau, alpha, beta, delay, center_momentum)
-        options = ExchangeOptions(coupling, period, None if wire is None else Codec(wire), timeout, fragments, offload)
-        connector = _choose_connector(options, process_group, server, worker_id, device)
+        options = ExchangeOptions(
+            coupling, period, None if wire is None else Codec(wire), timeout, fragments, offload, buffers, outlier_ratio
+        )
+        connector = _choose_connector(options, process_group, server, worker_id, layout.device)
         # The base constructor would make groups of its own; this is how it adopts existing ones.
         self.__setstate__(
             {
@@ -112,6 +127,7 @@ class ElasticOptimizer(Optimizer):
             }
         )
         connector.share_weights(parameters | dict(other_tensors(model, parameters.values())))
+        self._constants = Constants(layout)
 
     _local: LocalStep
     _options: ExchangeOptions
@@ -119,10 +135,12 @@ class ElasticOptimizer(Optimizer):
     _connector: Connector
     _elastic: ElasticState
     _counters: Counters
+    _constants: Constants
     _finished: bool
     _running: Stepper | None = None
     _final_layout: Layout | None = None
     _holding_center = 0
+    _has_explained_saved_center = False
 
     # Looked up each time, because the wrapped optimizer replaces these when it loads state.
     param_groups = property(lambda self: self._local.optimizer.param_groups)
@@ -132,6 +150,8 @@ class ElasticOptimizer(Optimizer):
     def step(self, closure: Closure | None = None) -> Any:
         """Take a local step, and exchange the fragments whose turn it is."""
         self._require_own_weights("step")
+        if not self.state and not self._local.work() and saving.is_called_by_checkpoint_helpers():
+            return self._local(closure, None, None)
         if self._finished:
             raise RuntimeError("step() after finish(); to train on, build a new optimizer or load a saved state")
         scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -144,6 +164,7 @@ class ElasticOptimizer(Optimizer):
             return
         running = self._running or self._start()
         center, layout = running.finish(), running.layout
+        self._warn_of_learning_buffers(layout)
         # The center is kept for good, so it moves off the device.
         self._elastic.center = dict(zip(layout.named, layout.views(center.cpu()), strict=True))
         self._running, self._final_layout, self._finished = None, layout, True
@@ -151,10 +172,12 @@ class ElasticOptimizer(Optimizer):
     def center(self) -> list[Tensor]:
         """Copies of the center after every exchange begun so far, one for each parameter in order.
 
-        A frozen parameter is its own center, and so is every parameter before the first step.
+        A frozen parameter is its own center, and so is every parameter before the first step, unless a server
+        already has a center. If a server does not answer, this warns and gives the copy from the last exchange.
         """
         layout = self._current_layout()
-        centers = dict(zip(layout.tensors, _gather(layout, self._center_parts(layout), layout.device), strict=True))
+        parts = self._center_parts(layout)  # first, since it may put the layout in a server's order
+        centers = dict(zip(layout.tensors, _gather(layout, parts, layout.device), strict=True))
         return [
             centers[tensor] if tensor in centers else tensor.detach().clone() for tensor in self._local.parameters()
         ]
@@ -175,10 +198,23 @@ class ElasticOptimizer(Optimizer):
         return self._counters.read(self._options.period.tau(self._elastic.pace))
 
     def state_dict(self) -> dict[str, Any]:
-        """The wrapped optimizer's state, and under `"elastic"` the center and the step count."""
+        """The wrapped optimizer's state, and under `"elastic"` the center and the step count.
+
+        A server's worker saves its own copy of the center, from its last exchange, and downloads nothing.
+        """
+        if (
+            self._running
+            and not isinstance(self._connector, AllReduceConnector)
+            and not self._has_explained_saved_center
+        ):
+            self._has_explained_saved_center = True
+            logger.warning(
+                "With a server, state_dict() holds this worker's copy of the center, from before its last update. That "
+                "is enough to resume from. For the center as it is now, use center() or use_center()."
+            )
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
-        state = {**self._local.optimizer.state_dict(), "elastic": self._elastic_dict()}
+        state = saving.with_elastic(self._local.optimizer.state_dict(), self._elastic_dict())
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state = post_hook(self, state) or state
         return state
@@ -191,14 +227,23 @@ class ElasticOptimizer(Optimizer):
         state = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state = pre_hook(self, state) or state
-        elastic = ElasticState.from_dict(state.get("elastic"))
-        elastic.check(self._current_layout())
-        self._local.optimizer.load_state_dict({key: value for key, value in state.items() if key != "elastic"})
+        local, saved = saving.without_elastic(state)
+        elastic, names = ElasticState.from_dict(saved), list(named_parameters(self.param_groups, self._model))
+        # Format 1 has only the center's names, which begin with the trainable parameters'.
+        saved_names = (saved or {}).get("parameters") or list(elastic.center or ())[: len(names)]
+        elastic.align(self._new_layout())
+        self._local.optimizer.load_state_dict(saving.in_order_of(local, saved_names, names))
         if self._running:
             self._running.exchange.close()
         self._elastic, self._running, self._finished = elastic, None, False
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
+
+    def __getattr__(self, name: str) -> Any:
+        """Schedule-free optimizers have modes, and frameworks look for these methods to tell."""
+        if name in ("train", "eval") and "_local" in vars(self):
+            return getattr(self._local.optimizer, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._local.optimizer.zero_grad(set_to_none)
@@ -211,7 +256,8 @@ class ElasticOptimizer(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         """A copy is like an optimizer that has just loaded this one's state."""
         kept = {
-            name: vars(self)[name] for name in ("_local", "_options", "_model", "_connector", "_counters", "_finished")
+            name: vars(self)[name]
+            for name in ("_local", "_options", "_model", "_connector", "_counters", "_constants", "_finished")
         }
         return kept | {"_elastic": ElasticState.from_dict(self._elastic_dict())}
 
@@ -221,38 +267,51 @@ class ElasticOptimizer(Optimizer):
             return self._running.layout
         if self._final_layout and self._finished:
             return self._final_layout
-        return Layout(named_parameters(self.param_groups, self._model), self._model)
+        self._elastic.align(layout := self._new_layout())
+        return layout
+
+    def _new_layout(self) -> Layout:
+        return Layout(named_parameters(self.param_groups, self._model), self._model, self._options.buffers)
+
+    def _warn_of_learning_buffers(self, layout: Layout) -> None:
+        """Whenever the center is taken for a model, and never in a step, since it waits for the device."""
+        if self._counters.rates.workers > 1:
+            self._constants.warn_of_changes(layout)
 
     def _center_parts(self, layout: Layout) -> Parts:
-        return (
-            self._running.exchange.latest_center()
-            if self._running
-            else iter([(0, self._offer(layout, layout.empty()))])
-        )
+        if self._running:
+            self._warn_of_learning_buffers(layout)
+            return self._running.exchange.latest_center()
+        center = None if self._finished else self._connector.look(layout, self._options)
+        return iter([(0, self._offer(layout, layout.empty()) if center is None else center)])
 
     def _offer(self, layout: Layout, flat: Tensor) -> Tensor:
         """Fills `flat` with the center that this worker has while no exchange holds one."""
-        if self._elastic.center is not None:
-            self._elastic.check(layout)
-            return layout.read_(flat, tensors=list(self._elastic.center.values()))
-        points = zip(layout.tensors, self._local.leads(layout.tensors), layout.views(flat), strict=True)
-        for tensor, lead, view in points:
-            view.copy_(tensor.detach() if lead is None else tensor.detach() - lead)
+        saved = self._elastic.center or {}
+        points = zip(layout.named.items(), self._local.leads(layout.tensors), layout.views(flat), strict=True)
+        for (name, tensor), lead, view in points:
+            view.copy_(saved[name] if name in saved else tensor.detach() if lead is None else tensor.detach() - lead)
         return flat
 
     def _elastic_dict(self) -> dict[str, Any]:
-        if not self._running and self._elastic.center is None:
-            return self._elastic.to_dict(None)
-        layout = self._current_layout()
-        parts = self._running.exchange.saved_center() if self._running else self._center_parts(layout)
-        center = dict(zip(layout.named, _gather(layout, parts, torch.device("cpu")), strict=True))
+        center = None
+        if self._running or self._elastic.center is not None:
+            layout = self._current_layout()
+            parts = (
+                self._running.exchange.saved_center()
+                if self._running
+                else iter([(0, self._offer(layout, layout.empty()))])
+            )
+            center = dict(zip(layout.named, _gather(layout, parts, torch.device("cpu")), strict=True))
         if self._running:
+            self._warn_of_learning_buffers(self._running.layout)
             self._running.settle()
-        return self._elastic.to_dict(center)
+        return self._elastic.to_dict(center) | {"parameters": list(named_parameters(self.param_groups, self._model))}
 
     def _start(self) -> Stepper:
         layout = self._current_layout()
-        context = ExchangeContext(self._options, layout, self._elastic, self._counters)
+        constants = self._constants.fingerprints(layout, has_trained=self._elastic.center is not None)
+        context = ExchangeContext(self._options, layout, self._elastic, self._counters, constants)
         exchange, restart = self._connector.open(context, lambda flat: self._offer(layout, flat))
         self._elastic.center = None
         if isinstance(self._options.coupling, DelayedCoupling):
@@ -260,7 +319,8 @@ class ElasticOptimizer(Optimizer):
         else:
             self._elastic.delayed, self._running = DelayedState(), ElasticStepper(context, exchange, self._local)
         if restart:
-            self._running.restart()
+            self._running.restart("stale")
+            self.zero_grad()  # these gradients are of weights that have nothing to do with the job's
         return self._running
 
     def _require_own_weights(self, method: str) -> None:

@@ -1,5 +1,7 @@
 """What both rules share: taking the fragments in turn, restarting from the center, and leaving."""
 
+import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,11 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from easgd.core import rule
 from easgd.core.codec import OffsetVector
 from easgd.core.fragments import Fragment, tiles
-from easgd.exchange.base import Exchange, ExchangeContext, Parts, Round, Update
+from easgd.exchange.base import Exchange, ExchangeContext, Parts, Restart, Round, Update
 from easgd.optim.local import LocalStep
-from easgd.util.errors import ExchangeError, UsageError
+from easgd.optim.watch import WeightWatch
+from easgd.util.errors import ExchangeError
+
+logger = logging.getLogger("easgd")
 
 MAX_LAST_EXCHANGES = 5
 
@@ -25,11 +31,20 @@ class Stepper(ABC):
         self.context, self.exchange, self.local, self.schedule = context, exchange, local, context.schedule
         self.layout, self.state, self.staging = context.layout, context.state, context.staging
         self.codec = context.options.codec
+        self._watch = WeightWatch(self.layout)
+        guard = self.state.guard
+        guard.latest = {f.start: guard.latest[f.start] for f in context.fragments if f.start in guard.latest}
+        if not guard.scale:
+            squares = sum(float(part.dot(part)) for _, part in self._collected_center())
+            guard.scale = math.sqrt(max(squares, self.layout.size))
 
     def step(self, local_step: Callable[[], Any]) -> Any:
         """Take the local step, with whatever is due around it."""
+        self.layout.refresh()
         self.restart_if_urgent()
+        self.state.guard.note_step(self.local.work())
         loss = self._step(local_step)
+        self._watch.note_step()
         self.context.stopwatch.note_step()
         self.exchange.note_step()
         self.exchange.prefetch(self._steps_until_collected)
@@ -37,6 +52,7 @@ class Stepper(ABC):
 
     def exchange_all(self, last: bool = False) -> None:
         """Exchange every fragment now, between two steps."""
+        self.layout.refresh()
         self.exchange.prefetch(lambda _: 0)
         fragments = self._fragments(self.schedule.in_turn())
         for fragment in fragments:
@@ -44,13 +60,15 @@ class Stepper(ABC):
 
     def finish(self) -> Tensor:
         """Make the last exchange and leave. Returns the flat center."""
+        if were_replaced := self._watch.were_replaced():
+            logger.warning("Other weights were loaded after the last step, so finish() sends nothing to the center.")
         for _ in range(MAX_LAST_EXCHANGES):
             # A center that restarts may hold any part of the last update. A fresh gap is right whatever it holds.
-            self.exchange_all(last=True)
+            self._send_zeros() if were_replaced else self.exchange_all(last=True)
             if (left := self.exchange.leave()) is not None:
                 center, restart = left
-                if restart:
-                    self.restart()
+                if restart and not were_replaced:
+                    self.restart(restart)
                 return center
         raise ExchangeError(f"the center lost this worker's last exchange {MAX_LAST_EXCHANGES} times; see its log")
 
@@ -59,10 +77,11 @@ class Stepper(ABC):
             with self._exchanging():
                 self._collect(self.context.fragments[self.schedule.next], last=False)
 
-    def restart(self) -> None:
-        """Give the worker the center's weights, and nothing of its own past."""
+    def restart(self, reason: Restart) -> None:
+        """Give the worker the center's weights, and if it diverged, nothing of its own past."""
         self.layout.assign(self._collected_center())
-        self.local.forget()
+        if reason == "diverged":
+            self.local.forget()
 
     def settle(self) -> None:
         """Finish whatever is still being written to the state, so that it can be saved."""
@@ -87,13 +106,31 @@ class Stepper(ABC):
             yield
 
     def _collect(self, fragment: Fragment, last: bool) -> Round | None:
-        for name, parameter in self.layout.frozen.items():
-            if parameter.requires_grad and parameter.grad is not None:
-                raise UsageError(f"'{name}' was unfrozen after the first step; build a new optimizer to train it")
+        if fragment.index == 0 or last:
+            self.layout.check()
+            self._watch.renew()
         collected = self.exchange.collect(fragment, last=last)
         if collected and collected.restart:
-            self.restart()
+            self.restart(collected.restart)
         return collected
+
+    def _send_zeros(self) -> None:
+        """The other ranks of an all-reduce still need this one's messages."""
+        fragments = self._fragments(self.schedule.in_turn())
+        for fragment in fragments:
+            self.exchange.collect(fragment, last=True)
+            update = self.exchange.new_update(fragment)
+            update.data.zero_()
+            update.distance.zero_()
+            self.exchange.send(update, leaving=fragment is fragments[-1])
+
+    def _limit(self, collected: Round) -> float:
+        ratio = self.context.options.outlier_ratio
+        return self.state.guard.limit(ratio, collected.allowance, collected.usual_elsewhere) if ratio else math.inf
+
+    def _pull_(self, gap: Tensor, start: int, collected: Round) -> None:
+        weights, gaps = self.layout.match(self.layout.tensors, start, gap)
+        rule.pull_worker_(weights, gaps, collected.rates.alpha, self.state.step // self.schedule.tau)
 
     def _collected_center(self) -> Parts:
         for fragment in self.context.fragments:
@@ -126,6 +163,8 @@ class Stepper(ABC):
         self.exchange.send(update, leaving=leaving)
         self.context.counters.exchanges += update.fragment is self.context.fragments[-1]
         self.context.counters.rates = collected.rates
+        if update.fragment.index == 0:
+            self.state.guard.begin_period()
 
     def _advance(self) -> None:
         self.schedule.advance(self.state.step, self.exchange.transfer_steps)

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from easgd.core.codec import Wire
+from easgd.core.constants import Fingerprint
 
 VERSION = 2
 CHUNK_VALUES = 2**19
@@ -61,6 +62,9 @@ class Identity(Struct, frozen=True):
     dtype: Literal["float32", "float64"]
     data: Label | None = None
     settings: Settings = {}
+    rule: Settings = {}
+    architecture: dict[Label, Label] = {}
+    constants: dict[Label, Fingerprint] = {}
 
     def size(self) -> int:
         return sum(math.prod(shape) for _, shape in self.weights)
@@ -78,6 +82,8 @@ class Plan(Struct, frozen=True):
     settings: Settings
     """Those that later workers take from the job, as JSON values by key."""
     config: Annotated[str, Meta(max_length=2**16)]
+    untrained_loss: Amount | None = None
+    """Roughly, as a measure by which a center is ruined."""
 
 
 class Totals(Struct):
@@ -133,6 +139,14 @@ class StatusRequest(Request, frozen=True):
     pass
 
 
+class Look(Request, frozen=True):
+    """A part of the center, for one who has not joined. Only the first request needs to bring the identity."""
+
+    offset: Count
+    size: ChunkSize = CHUNK_VALUES
+    identity: Identity | None = None
+
+
 class MemberRequest(Request, frozen=True):
     sender: tuple[Name, Name, Count]
     """Worker, instance and session, as in its `Hello`."""
@@ -167,10 +181,11 @@ class Push(MemberRequest, frozen=True):
 
 
 class Diverged(MemberRequest, frozen=True):
-    """Sent instead of an update that is not finite."""
+    """Sent instead of an update that is not finite, or is an outlier."""
 
     spent: Trained = []
     """Not handed out again, since the cause may be in it. The all-reduce loses such steps too."""
+    outlier_norm: Amount | None = None
 
 
 class Report(MemberRequest, frozen=True):
@@ -215,7 +230,7 @@ class Refused(Reply, frozen=True):
 
 
 class Busy(Reply, frozen=True):
-    """Another worker is seeding the center."""
+    """Another worker is seeding the center. To a `Look`, also that none has begun to."""
 
     seeded: Count = 0
     """The values that have arrived so far."""
@@ -227,16 +242,36 @@ class Rejoin(Reply, frozen=True):
     reason: str | None = None
 
 
+class Reorder(Reply, frozen=True):
+    """The job has the same tensors in this order. Ask again in it."""
+
+    names: list[Label]
+
+
+class Origin(Struct, frozen=True):
+    worker: Name
+    """The one that seeded the center."""
+    seconds_ago: Amount
+
+
 class Welcome(Reply, frozen=True):
     start: Start
     resume_info: ResumeInfo
     plan: Plan | None
+    workers: Count = 1
+    origin: Origin | None = None
+    warning: str | None = None
 
 
 class Chunk(Reply, frozen=True):
     version: Count
     workers: Positive
     generation: Count = 0
+    travelled: Amount = 0.0
+    """The lengths of all the center's moves, added up."""
+    largest_distance: Amount = 0.0
+    healthy_workers: Count = 0
+    """The live ones that have not lately diverged."""
 
 
 class ReportReply(Reply, frozen=True):
@@ -255,8 +290,8 @@ class Status(Reply, frozen=True):
     status: dict[str, Any]
 
 
-AnyRequest = Hello | StatusRequest | Seed | Fetch | Push | Diverged | Report | Upload | Leave
-AnyReply = Ok | Refused | Busy | Rejoin | Welcome | Chunk | ReportReply | Status
+AnyRequest = Hello | StatusRequest | Look | Seed | Fetch | Push | Diverged | Report | Upload | Leave
+AnyReply = Ok | Refused | Busy | Rejoin | Reorder | Welcome | Chunk | ReportReply | Status
 T = TypeVar("T")
 
 _encoder = msgspec.json.Encoder()

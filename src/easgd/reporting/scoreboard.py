@@ -13,6 +13,13 @@ from easgd.reporting.summary import Status, Summary, format_metrics, headline
 
 logger = logging.getLogger("easgd")
 
+# A center is ruined if its loss is this many times the untrained model's, or the best one's.
+TIMES_UNTRAINED, TIMES_BEST = 1000.0, 100.0
+RUINED = (
+    "the center is ruined, and no earlier one was evaluated and found good, so there is no model to export. "
+    "Start a new run with a lower learning rate, or with gradient.clip=fixed."
+)
+
 
 @dataclass
 class Best:
@@ -62,7 +69,14 @@ class Scoreboard:
 
     def record_validation(self, metrics: dict[str, float], center: Tensor, at: Totals) -> bool:
         """Returns whether `center` is the new best, which is then kept."""
-        improved = self.best.consider(metrics, at.steps, center, self.plan)
+        is_ruined = self._is_ruined(metrics)
+        if is_ruined:
+            kept = "" if self.best.center is None else f" The good one from step {self.best.step:,} is kept."
+            logger.warning(
+                "The center is ruined at step %s: its loss is %.3g.%s", f"{at.steps:,}", metrics["loss"], kept
+            )
+            self.best.evaluations_since += 1
+        improved = not is_ruined and self.best.consider(metrics, at.steps, center, self.plan)
         if metrics:
             epoch = at.batches / self.plan.per_epoch
             logger.info("epoch %.1f  center: %s%s", epoch, format_metrics(metrics), "  (best)" * improved)
@@ -73,6 +87,15 @@ class Scoreboard:
         self._test = metrics
         if metrics:
             self._plot(at, {f"center/test_{name}": value for name, value in headline(metrics)})
+
+    def is_export_ruined(self) -> bool:
+        """Without a validation split, only the test tells."""
+        return not self.best.metrics and self._is_ruined(self._test)
+
+    def _is_ruined(self, metrics: Mapping[str, float]) -> bool:
+        limits = [(TIMES_UNTRAINED, self.plan.untrained_loss), (TIMES_BEST, self.best.metrics.get("loss"))]
+        limit = min((times * max(1.0, abs(loss)) for times, loss in limits if loss is not None), default=1e30)
+        return not metrics.get("loss", 0.0) <= limit
 
     def summary(self, status: Status, at: Totals, **costs: Any) -> Summary:
         summary = Summary(status, steps=at.steps, samples=at.samples, best_step=self.best.step, **costs)

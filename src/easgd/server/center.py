@@ -18,10 +18,10 @@ from torch import Tensor
 
 from easgd.core import rule
 from easgd.core.codec import Codec, Wire
-from easgd.core.identity import identity_difference
-from easgd.core.layout import split
+from easgd.core.manifest import split
 from easgd.protocol import messages as m
 from easgd.protocol.reference import Reference
+from easgd.server import admission
 from easgd.server.job import Job, Records
 from easgd.server.members import Limits, Member, Members
 from easgd.util.memory import bytes_of, tensor_of
@@ -49,6 +49,11 @@ class Center:
         self._job_id = self._incarnation = uuid.uuid4().hex
         self._started, self._version_at_start, self._downtime = now, 0, 0.0
         self._restored = False
+        self._origin: tuple[str, float] | None = None
+        """Who seeded the center, and when by the wall clock."""
+        self._travelled = self._largest_distance = 0.0
+        self._active_at = now
+        """When any worker last trained, evaluated or transferred."""
 
     @property
     def is_seeded(self) -> bool:
@@ -62,6 +67,8 @@ class Center:
                 return m.encode(self._hello(request, now))
             if isinstance(request, m.StatusRequest):
                 return m.encode(m.Status(self.describe(now)))
+            if isinstance(request, m.Look):
+                return self._look(request)
             member = self._admit(request, now)
             if isinstance(member, m.Rejoin):
                 return m.encode(member)
@@ -81,8 +88,14 @@ class Center:
             logger.warning("Refused %s: %s", hello.worker, refusal)
             return m.Refused(refusal)
         seeds = not self.is_seeded or bool(resume_info and self._outranks_the_seed(resume_info, now))
+        warning = None
         if seeds:
             self._start_seeding(hello, now)
+        elif self._identity:
+            if names := admission.other_order(hello.identity, self._identity):
+                return m.Reorder(names)
+            warning = admission.warning_for(hello.identity, self._identity)
+            self._identity = admission.completed(self._identity, hello.identity)
         member = Member(hello.worker, hello.instance, hello.session, now, now, now, self.version)
         self.members.add(member, now)
         self._seeder = member if seeds else None
@@ -93,7 +106,9 @@ class Center:
         start: m.Start = (
             "seed" if seeds else "adopt" if resume_info is None or self._has_fallen_behind(resume_info) else "keep"
         )
-        member.welcome = m.Welcome(start, self._resume_info(), self.job.plan if self.job else None)
+        origin = self._origin and m.Origin(self._origin[0], max(0.0, time.time() - self._origin[1]))
+        plan, self._active_at = self.job.plan if self.job else None, now
+        member.welcome = m.Welcome(start, self._resume_info(), plan, len(self.members.live(now)), origin, warning)
         return member.welcome
 
     def _refusal(self, hello: m.Hello, known: Member | None, now: float) -> str | None:
@@ -108,13 +123,25 @@ class Center:
             return None
         if (hello.plan is None) != (self.job is None):
             return "workers of easgd.train and workers with a loop of their own cannot share a center"
-        return self.difference_from(hello.identity)
+        assert self._identity is not None
+        return admission.model_difference(hello.identity, self._identity) or admission.rule_difference(
+            hello.identity, self._identity
+        )
 
-    def difference_from(self, identity: m.Identity) -> str | None:
-        ours, theirs = msgspec.to_builtins(identity), msgspec.to_builtins(self._identity)
-        if ours["dtype"] != theirs["dtype"]:
-            return f"the weights are {ours['dtype']} in this worker but {theirs['dtype']} in the job"
-        return identity_difference(ours, theirs, "this worker", "the job")
+    def replan(self, identity: m.Identity, plan: m.Plan) -> None:
+        """For a job that hosts its center, and so may resume with another budget, schedule or rule."""
+        if self.job and self._identity and not admission.model_difference(identity, self._identity):
+            self._identity = msgspec.structs.replace(self._identity, rule=identity.rule)
+            self.job.replan(plan)
+
+    def _look(self, look: m.Look) -> list[m.Buffer]:
+        if self._identity is None or not self.is_seeded:
+            return m.encode(m.Busy(self._seeded))
+        if look.identity and (difference := admission.model_difference(look.identity, self._identity)):
+            return m.encode(m.Refused(difference))
+        if look.identity and (names := admission.other_order(look.identity, self._identity)):
+            return m.encode(m.Reorder(names))
+        return m.encode(m.Chunk(self.version, 1), bytes_of(self._values[self._span(look)]))
 
     def _start_seeding(self, hello: m.Hello, now: float) -> None:
         try:
@@ -123,6 +150,7 @@ class Center:
             raise m.ProtocolError("the center has too little memory for this model") from None
         self.members.end_all("the center was seeded again by a worker with more progress")
         self._identity, self._seeded, self._references = hello.identity, 0, WeakValueDictionary()
+        self._origin = hello.worker, time.time()
         if hello.resume_info:
             self._job_id, self.version = hello.resume_info.job, hello.resume_info.version
             self._version_at_start = self.version
@@ -156,6 +184,8 @@ class Center:
         self.members.hear(member, now)
         if not isinstance(request, m.Report) or request.pulse > member.pulse:
             member.last_pulse = now
+        if not isinstance(request, m.Report) or member.is_working(request):
+            self._active_at = now
         is_exchanging = isinstance(request, m.Push | m.Seed) or (
             isinstance(request, m.Fetch) and request.source == "center"
         )
@@ -190,6 +220,11 @@ class Center:
             if self.job:
                 for spent in request.spent:
                     self.job.ledger.complete(member.name, *spent)
+            member.diverged_at = self.version
+            if request.outlier_norm is not None:
+                return self._reset(
+                    member, f"its update of norm {request.outlier_norm:.3g} was far beyond the recent ones"
+                )
             return self._reset(member, "its update was not finite, and was refused")
         raise m.ProtocolError("this center has no job")
 
@@ -199,7 +234,8 @@ class Center:
         if seed.offset > self._seeded:
             raise m.ProtocolError("a chunk was skipped")
         target = self._values[self._span(seed)]
-        if (values := _finite_values(payload, target)) is None:
+        values, norm = _decode(payload, target)
+        if not math.isfinite(norm):
             member.ended = "its weights were not finite"
             raise m.ProtocolError("weights that are not finite cannot seed the center")
         target.copy_(values)
@@ -211,12 +247,14 @@ class Center:
         return m.Ok()
 
     def _fetch(self, member: Member, fetch: m.Fetch, now: float) -> list[m.Buffer]:
-        span, workers = self._span(fetch), len(self.members.live(now))
+        span, live = self._span(fetch), self.members.live(now)
+        workers, healthy = max(1, len(live)), sum(other.diverged_at < self.version - 4 * len(live) for other in live)
+        reply = m.Chunk(self.version, workers, 0, self._travelled, self._largest_distance, healthy)
         if self.job and (kept := self.job.read(fetch.source, span)) is not None:
-            return m.encode(m.Chunk(self.version, workers), bytes_of(kept))
+            return m.encode(reply, bytes_of(kept))
         chunk = self._values[span]
         if fetch.wire is None:
-            return m.encode(m.Chunk(self.version, workers), bytes_of(chunk))
+            return m.encode(reply, bytes_of(chunk))
         if (key := (fetch.wire, span.start, span.stop)) not in member.references:
             if (size := member.referenced_values + len(chunk)) > len(self._values):
                 raise m.ProtocolError("a worker must keep to one encoding and one set of fragments")
@@ -225,7 +263,7 @@ class Center:
             member.referenced_values = size
         reference = member.references[key]
         payload = reference.describe(chunk, Codec(fetch.wire), fetch.generation, workers)
-        return m.encode(m.Chunk(self.version, workers, reference.generation), payload)
+        return m.encode(msgspec.structs.replace(reply, generation=reference.generation), payload)
 
     def _push(self, member: Member, push: m.Push, payload: m.Buffer) -> m.Reply:
         if push.sequence < member.next_push:
@@ -233,12 +271,15 @@ class Center:
         if push.sequence > member.next_push:
             raise m.ProtocolError("a chunk was skipped")
         target = self._values[span := self._span(push)]
-        if (gap := _finite_values(payload, target, push.wire)) is None:
+        gap, norm = _decode(payload, target, push.wire)
+        if not math.isfinite(norm):
             return self._reset(member, "its update was not finite, and was refused")
         if self.job:
             self.job.note_push(span, len(payload))
         rule.move_center_(target, gap, push.rate)
         member.next_push += 1
+        self._travelled += push.rate * norm
+        self._largest_distance = max(self._largest_distance, push.distance)
         if span.stop == len(self._values):
             member.staleness, member.distance = max(0, self.version - push.fetched_version), push.distance
             member.exchanges += 1
@@ -276,7 +317,7 @@ class Center:
         member.resets += 1
         return m.Rejoin(reason)
 
-    def _span(self, request: m.Seed | m.Fetch | m.Push) -> slice:
+    def _span(self, request: m.Seed | m.Fetch | m.Push | m.Look) -> slice:
         if request.offset >= len(self._values):
             raise m.ProtocolError(f"the model has no value at offset {request.offset}")
         return slice(request.offset, min(len(self._values), request.offset + request.size))
@@ -284,6 +325,15 @@ class Center:
     def _resume_info(self) -> m.ResumeInfo:
         trained = self.job.ledger.unbroken() if self.job else m.Totals()
         return m.ResumeInfo(self._job_id, self._incarnation, self.version, 0.0, trained)
+
+    def keep_watch(self, now: float) -> None:
+        """Announce lost workers, and end a job whose workers are there but get nowhere."""
+        self.members.announce_losses(now)
+        if not (present := self.members.present(now)):
+            self._active_at = now  # workers may come back at any time
+        elif self.job and self.is_seeded and (cause := self.job.stall(now, self._active_at, self.limits.stall)):
+            states = "; ".join(member.describe_state(now) for member in present[:8])
+            self.job.fail(f"the job makes no progress: {cause} (the stall limit). {states}", now)
 
     def describe(self, now: float) -> dict[str, Any]:
         return {
@@ -300,13 +350,14 @@ class Center:
         """It takes no copy: `center` is the live memory. None until the center is seeded."""
         if self._identity is None or not self.is_seeded:
             return None
-        weights = [[name, shape] for name, shape in self._identity.weights]
+        weights = self._identity.weights
         return {
             "center": {name: view for (name, _), view in zip(weights, split(self._values, weights), strict=True)},
             "identity": msgspec.to_builtins(self._identity),
             "job_id": self._job_id,
             "version": self.version,
             "saved_at": time.time(),
+            "origin": self._origin,
             "job": self.job.state_dict(now) if self.job else None,
         }
 
@@ -315,14 +366,15 @@ class Center:
         self._values = torch.cat([tensor.flatten() for tensor in state["center"].values()])
         self._job_id, self.version, self._version_at_start = state["job_id"], state["version"], state["version"]
         self._downtime, self._restored = max(0.0, time.time() - state["saved_at"]), True
+        self._origin = state.get("origin")
         if state["job"]:
             self.job = Job.from_state(state["job"], self._records, now)
             self.job.begin()
 
 
-def _finite_values(payload: m.Buffer, like: Tensor, wire: Wire | None = None) -> Tensor | None:
-    """None if the squares do not have a finite sum, which also keeps the center far from overflow."""
+def _decode(payload: m.Buffer, like: Tensor, wire: Wire | None = None) -> tuple[Tensor, float]:
+    """The values and their norm. Refusing one whose squares overflow also keeps the center far from overflow."""
     if len(payload) != (size := Codec(wire).bytes_for(len(like)) if wire else like.nbytes):
         raise m.ProtocolError(f"a chunk has {len(payload)} bytes instead of {size}")
     values = Codec(wire).decode(tensor_of(payload), torch.empty(len(like))) if wire else tensor_of(payload, like.dtype)
-    return values if math.isfinite(values.dot(values)) else None
+    return values, math.sqrt(values.dot(values))

@@ -36,5 +36,7 @@ class GlooFront:
         try:
             while frames := gloo.receive(group, rank):
                 gloo.send(group, rank, self._service.answer(frames))
-        except RuntimeError as error:
-            logger.warning("The center lost contact with rank %d: %s", rank, str(error).splitlines()[0])
+        except Exception as error:
+            logger.warning(
+                "The center lost contact with rank %d: %s", rank, (str(error) or repr(error)).splitlines()[0]
+            )

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import count
 from typing import Any, Protocol
 
@@ -11,7 +11,7 @@ import msgspec
 from torch import Tensor
 
 from easgd.protocol.messages import Buffer, EvalTask, Lease, Plan, ProtocolError, Report, Source, Totals, Upload
-from easgd.reporting.scoreboard import Scoreboard
+from easgd.reporting.scoreboard import RUINED, Scoreboard
 from easgd.reporting.summary import Status, Summary
 from easgd.server.frozen import FrozenCenter
 from easgd.server.ledger import Ledger
@@ -20,6 +20,7 @@ from easgd.server.members import Member
 logger = logging.getLogger("easgd")
 
 MAX_LEASES = 4096
+MAX_SETBACKS = 10
 MAX_EXPORT_FILES = 64
 STRAGGLER_SECONDS = 2.0  # a lease is meant to last one
 
@@ -57,6 +58,8 @@ class Job:
         self._tickets = count(1)
         self._began = now
         self._plotted = 0, 0
+        self._reached: object = None
+        self._reached_at, self._setbacks = now, 0
         self._resumed_from = trained.steps
 
     @property
@@ -91,11 +94,28 @@ class Job:
 
     def reclaim(self, is_gone: Callable[[str, float], bool]) -> None:
         """`is_gone` takes a worker, and a multiple of the usual patience with one that shows no progress."""
-        self.ledger.reclaim(lambda worker: is_gone(worker, 1.0))
+        self._setbacks += self.ledger.reclaim(lambda worker: is_gone(worker, 1.0))
         if self._eval_task and is_gone(self._eval_task[0], self._eval_task_patience):
             if not is_gone(self._eval_task[0], math.inf):  # an export may simply take that long, on any worker
                 self._eval_task_patience *= 2
             self._eval_task = None
+            self._setbacks += 1
+
+    def stall(self, now: float, active_at: float, limit: float) -> str | None:
+        """Why the job is getting nowhere, if it has been for `limit` seconds."""
+        if (reached := (self.ledger.totals.batches, self._evaluated_at, self._ending)) != self._reached:
+            self._reached, self._reached_at, self._setbacks = reached, now, 0
+        if self._concluded:
+            return None
+        if now - active_at > limit:
+            return f"no worker has trained, evaluated or transferred anything for {limit:g} s"
+        if self._setbacks >= MAX_SETBACKS and now - self._reached_at > limit:
+            return f"work was taken back from workers {self._setbacks} times, and none was completed for {limit:g} s"
+        return None
+
+    def fail(self, error: str, now: float) -> None:
+        summary = replace(self.summary("failed", now), error=error)
+        self._concluded, self._eval_task = lambda: summary, None
 
     def absorb(self, worker: str, report: Report, now: float) -> None:
         for done in report.done:
@@ -105,7 +125,7 @@ class Job:
         if report.evaluation and (eval_task := self._eval_task_of(worker)) and eval_task.ticket == report.evaluation[0]:
             self._eval_task = None
             if eval_task.source == "candidate":
-                self._judge(report.evaluation[1])
+                self._judge(report.evaluation[1], now)
             else:
                 self._conclude(eval_task.ticket, report.evaluation[1], now)
 
@@ -221,20 +241,26 @@ class Job:
         return self.scores.ending(ledger.totals.batches if ledger.is_complete(self.plan.budget) else 0)
 
     def _training_is_over(self) -> bool:
-        return bool(self._ending or self._reason_to_end())
+        return bool(self._ending or self._concluded or self._reason_to_end())
 
     def _eval_task_of(self, worker: str) -> EvalTask | None:
         return self._eval_task[1] if self._eval_task and self._eval_task[0] == worker else None
 
-    def _judge(self, metrics: dict[str, float]) -> None:
+    def _judge(self, metrics: dict[str, float], now: float) -> None:
         assert self._candidate is not None
         ending = self._reason_to_end()  # first, since a gain in this evaluation renews the patience
         self.scores.record_validation(metrics, self._candidate.whole(), self._candidate_at)
         self._candidate, self._evaluated_at = None, self._candidate_at.batches
         if self._candidate_is_last:
             self._ending = ending
+            if self.scores.best.center is None:
+                self._ending = None  # so that a center that is started again evaluates again
+                self.fail(RUINED, now)
 
     def _conclude(self, ticket: int, test: dict[str, float], now: float) -> None:
         assert self._ending is not None
         self.scores.record_test(test, self.ledger.totals)
-        self._concluded = self._records.conclude(ticket, self.summary(self._ending, now))
+        if self.scores.is_export_ruined():
+            self.fail(RUINED, now)
+        else:
+            self._concluded = self._records.conclude(ticket, self.summary(self._ending, now))

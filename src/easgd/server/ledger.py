@@ -47,10 +47,13 @@ class Ledger:
             self.totals.steps += steps
             self.totals.samples += samples
 
-    def reclaim(self, is_gone: Callable[[str], bool]) -> None:
+    def reclaim(self, is_gone: Callable[[str], bool]) -> bool:
+        """Returns whether any data was taken back."""
+        returned = len(self._returned)
         for worker in [worker for worker in self._leases if is_gone(worker)]:
             self._returned += [(lease.start, lease.stop) for lease in self._leases.pop(worker).values()]
         self._returned.sort()
+        return len(self._returned) > returned
 
     def has_data(self, budget: int) -> bool:
         return bool(self._returned) or self.next < budget

@@ -1,10 +1,11 @@
 """Who is in the job, and who has gone quiet."""
 
 import logging
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from easgd.protocol.messages import Welcome
+from easgd.protocol.messages import Report, Welcome
 from easgd.protocol.reference import Reference
 
 logger = logging.getLogger("easgd")
@@ -22,6 +23,8 @@ class Limits:
     """Seconds without a step after which a worker restarts from the center, if that has moved."""
     max_workers: int = 256
     max_parameters: int = 2_000_000_000
+    stall: float = 600.0
+    """Seconds in which workers are there but the job gets nowhere, after which it ends with an error."""
 
 
 @dataclass
@@ -55,7 +58,20 @@ class Member:
     staleness: int = 0
     distance: float = 0.0
     resets: int = 0
+    diverged_at: float = -math.inf
+    """The center's version when it last did."""
     announced_lost: bool = False
+
+    def is_working(self, report: Report) -> bool:
+        """Since its last report. One that only waits for data is alive, but not working."""
+        is_evaluating = report.activity == "evaluating" and report.pulse > self.pulse
+        return report.steps > self.steps or report.waits_for_link or is_evaluating
+
+    def describe_state(self, now: float) -> str:
+        stuck = now - self.last_pulse
+        return f"{self.name} is {self.activity}" + f", and has been stuck in that for {stuck:.0f} s" * (
+            stuck > TOGETHER_SECONDS
+        )
 
 
 class Members:
@@ -69,7 +85,7 @@ class Members:
 
     def add(self, member: Member, now: float) -> None:
         if former := self._members.pop(member.name, None):
-            member.exchanges, member.resets = former.exchanges, former.resets
+            member.exchanges, member.resets, member.diverged_at = former.exchanges, former.resets, former.diverged_at
         self.hear(member, now)
         self._members[member.name] = member
         departed = [other for other in self._members.values() if not self.is_live(other, now)]
@@ -105,6 +121,10 @@ class Members:
 
     def live(self, now: float) -> list[Member]:
         return [member for member in self._members.values() if self.is_live(member, now)]
+
+    def present(self, now: float) -> list[Member]:
+        """Those that send heartbeats, whether or not their training moves."""
+        return [m for m in self._members.values() if m.ended is None and now - m.last_heard < self._limits.lost_after]
 
     def end_all(self, reason: str) -> None:
         for member in self._members.values():

@@ -21,19 +21,19 @@ class FolderRecords:
         self._folder, self._incoming = folder, folder / ".model.incoming"
         self._curves = Curves(folder / "tensorboard", resumed_at=0)
         self._ticket: int | None = None
-        self._failure: OSError | None = None
+        self._failure: Exception | None = None
         self._writer = ThreadPoolExecutor(1, "easgd-records")
 
     def begin(self, plan: Plan, resumed_at: int) -> None:
         self._curves = Curves(self._folder / "tensorboard", resumed_at)
-        self._writer.submit(write_text, self._folder / "config.yaml", plan.config)
-        self._writer.submit(show_job, self._curves, plan.config, plan.metric)
+        self._in_background(write_text, self._folder / "config.yaml", plan.config)
+        self._in_background(show_job, self._curves, plan.config, plan.metric)
 
     def add_points(self, run: str, step: int, scalars: dict[str, float]) -> None:
-        self._writer.submit(self._curves.add, run, step, scalars)
+        self._in_background(self._curves.add, run, step, scalars)
 
     def add_to_export(self, ticket: int, name: str, offset: int, data: bytes) -> None:
-        self._writer.submit(self._write_part, ticket, name, offset, data)
+        self._in_background(self._write_part, ticket, name, offset, data)
 
     def conclude(self, ticket: int, summary: Summary) -> Callable[[], Summary | None]:
         published = self._writer.submit(self._publish, ticket, summary)
@@ -41,6 +41,15 @@ class FolderRecords:
 
     def close(self) -> None:
         self._writer.shutdown()
+
+    def _in_background(self, action: Callable[..., object], *arguments: object) -> None:
+        def run() -> None:
+            try:
+                action(*arguments)
+            except Exception as error:  # nobody reads the future
+                logger.warning("The center could not write to %s: %r", self._folder, error)
+
+        self._writer.submit(run)
 
     def _write_part(self, ticket: int, name: str, offset: int, data: bytes) -> None:
         if ticket != self._ticket:  # another worker began this export and was lost
@@ -52,7 +61,7 @@ class FolderRecords:
             with path.open("r+b" if path.exists() else "wb") as file:
                 file.seek(offset)
                 file.write(data)
-        except OSError as error:
+        except Exception as error:
             self._failure = error
 
     def _publish(self, ticket: int, summary: Summary) -> Summary:
@@ -65,7 +74,7 @@ class FolderRecords:
             self._incoming.rmdir()
             show_result(self._curves, summary, self._folder / "model")
             summary.write(self._folder)
-        except OSError as error:
+        except Exception as error:
             cause = f"the center could not write the model to {self._folder} ({error}); mend that, and start it again"
             return replace(summary, status="failed", error=cause)
         return summary

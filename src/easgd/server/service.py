@@ -49,10 +49,8 @@ class Service:
             return [memoryview(bytearray(frame)) for frame in reply] if copy else reply
 
     def replan(self, identity: m.Identity, plan: m.Plan) -> None:
-        """For a job that hosts its center, and so may resume with another budget or schedule."""
         with self._lock:
-            if self._center.job and not self._center.difference_from(identity):
-                self._center.job.replan(plan)
+            self._center.replan(identity, plan)
 
     def ask_workers_to_stop(self) -> None:
         self._center.closing = True
@@ -85,7 +83,7 @@ class Service:
             try:
                 with self._lock:
                     now, mark = time.monotonic(), self._change_mark()
-                    self._center.members.announce_losses(now)
+                    self._center.keep_watch(now)
                 if mark != saved and now - saved_at >= self._snapshot_seconds:
                     saved_at = now
                     saved = mark if self._snapshot() else saved

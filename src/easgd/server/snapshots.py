@@ -1,6 +1,8 @@
 """The center's last two snapshots on disk."""
 
 import logging
+import math
+import shutil
 import struct
 import tempfile
 import zipfile
@@ -18,17 +20,20 @@ logger = logging.getLogger("easgd")
 
 FORMAT_VERSION = 1
 ALIGNMENT = 64
+RUINOUS_GROWTH = 100.0
 
 
 class Snapshots:
     def __init__(self, folder: Path) -> None:
         self._new, self._last, self._previous = (folder / f"{name}.pt" for name in ("new", "last", "previous"))
+        self._scale = math.inf
 
     def save(self, state: dict[str, Any]) -> bool:
         """`state` holds the live center, which workers go on moving. Each value saved is one that it has held."""
         try:
             with atomic_file(self._new) as file:
                 _write_in_tiles(file, {"format_version": FORMAT_VERSION, **state}, self._new.parent)
+            self._keep_if_ruined(state)
             if self._last.exists():
                 self._last.replace(self._previous)
             self._new.replace(self._last)
@@ -37,15 +42,40 @@ class Snapshots:
             return False
         return True
 
+    def _keep_if_ruined(self, state: dict[str, Any]) -> None:
+        """Two more snapshots would push the last good one out."""
+        scale, before = _scale_of(state), self._scale
+        if not scale <= RUINOUS_GROWTH * before and self._last.exists():
+            if not (good := self._last.with_name("good.pt")).exists():
+                with self._last.open("rb") as source, atomic_file(good) as target:
+                    shutil.copyfileobj(source, target)
+            logger.warning(
+                "The center is probably ruined: its weights have grown %.3g times. The snapshot from before is %s. "
+                "To go back, stop the center and the workers, move it to last.pt, and start new workers.",
+                scale / before,
+                good,
+            )
+            scale = math.inf
+        # It may only double with each snapshot, so that ruin which takes several is noticed too.
+        self._scale = scale if math.isinf(before) or math.isinf(scale) else min(scale, 2 * before)
+
     def load(self) -> dict[str, Any] | None:
         for path in (self._new, self._last, self._previous):
             try:
                 if path.exists():
-                    return load_tensors(path, FORMAT_VERSION)
+                    state = load_tensors(path, FORMAT_VERSION)
+                    self._scale = _scale_of(state)
+                    return state
             except DamagedFileError as error:
                 path.replace(path.with_suffix(".damaged"))
                 logger.warning("%s, and is set aside", error)
         return None
+
+
+def _scale_of(state: dict[str, Any]) -> float:
+    """The root mean square of the center's weights. Below 1, growth is no sign of ruin."""
+    tiles = [tile for tensor in state["center"].values() for tile in tensor.flatten().split(TILE)]
+    return math.sqrt(max(1.0, sum(float(tile.dot(tile)) for tile in tiles) / sum(map(len, tiles))))
 
 
 def _write_in_tiles(file: IO[bytes], state: dict[str, Any], scratch_folder: Path) -> None:

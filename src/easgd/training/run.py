@@ -1,6 +1,7 @@
 """From settings to a finished run: every check first, then the job."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import asdict
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 from easgd.core.identity import identity_difference
 from easgd.exchange.collective.group import RankGroup
-from easgd.tasks import Task
+from easgd.tasks import Split, Task
 from easgd.training.config import Config
 from easgd.training.jobs.synchronous import SynchronousJob
 from easgd.training.launch import Launch, choose_device, exchange_group, join_job, on_every_rank
@@ -27,6 +28,7 @@ logger = logging.getLogger("easgd")
 
 # Long enough for the workers of a launcher that was just killed to notice, save and exit.
 LOCK_WAIT_SECONDS = 5.0
+TRIAL_ROWS = 16
 
 
 def run(config: Config, build_task: Callable[[], Task], launch: Launch) -> int:
@@ -36,7 +38,7 @@ def run(config: Config, build_task: Callable[[], Task], launch: Launch) -> int:
         config.easgd.check(launch.workers)
     device = choose_device(config.backend, launch)
     worker = Worker(config, build_task(), device, f"worker-{launch.rank}")
-    _check_metric(worker)
+    _try_an_evaluation(worker)
     progress = Progress(visible=launch.local_rank == 0)
     if exchange.address:
         return run_dialling(worker, folder, progress)
@@ -72,11 +74,16 @@ def _run_lockstep(worker: Worker, ranks: RankGroup, progress: Progress) -> int:
     return 0 if summary.succeeded else stop.exit_code
 
 
-def _check_metric(worker: Worker) -> None:
-    """Evaluate two rows now, so that a wrong metric name does not wait for the first epoch to show."""
-    if rows := min(2, worker.task.size("val")):
-        totals = worker.measure(worker.layout.flatten(), "val", torch.arange(rows))
-        require_one_of("eval.metric", worker.config.eval.metric, list(worker.task.metrics(totals, rows)))
+def _try_an_evaluation(worker: Worker) -> None:
+    """On a few rows now, so that a wrong metric name does not wait for the first epoch to show."""
+    split: Split = "val" if worker.task.size("val") else "test"
+    if rows := min(TRIAL_ROWS, worker.task.size(split)):
+        metrics = worker.metrics(worker.measure(worker.layout.flatten(), split, torch.arange(rows)), rows)
+        if split == "val":
+            require_one_of("eval.metric", worker.config.eval.metric, list(metrics))
+        # One digit, so that it is the same on every device.
+        if math.isfinite(loss := abs(metrics.get("loss", math.nan))):
+            worker.untrained_loss = float(f"{loss:.0e}")
 
 
 def _check_same_job(worker: Worker, ranks: RankGroup) -> None:

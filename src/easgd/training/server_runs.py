@@ -7,7 +7,7 @@ from pathlib import Path
 import torch.distributed as dist
 from filelock import FileLock
 
-from easgd.exchange.client.connector import dial, new_worker_id
+from easgd.exchange.client.connector import dial, identity_of, new_worker_id
 from easgd.exchange.client.thread import ClientThread
 from easgd.exchange.collective.group import RankGroup
 from easgd.protocol.links import GlooLink, LocalLink
@@ -17,7 +17,7 @@ from easgd.reporting.summary import Summary
 from easgd.server.gloo_front import GlooFront
 from easgd.server.members import Limits
 from easgd.server.service import Service
-from easgd.training.jobs.leased import LeasedJob, job_identity
+from easgd.training.jobs.leased import LeasedJob, job_settings
 from easgd.training.jobs.plan import proposed_plan
 from easgd.training.launch import on_every_rank, pair_groups
 from easgd.training.paths import save_paths
@@ -45,10 +45,21 @@ def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progres
     transfers, heartbeats = map(GlooLink, groups[ranks.rank]) if ranks.rank else (LocalLink(answer), LocalLink(answer))
     client = ClientThread(transfers, heartbeats, worker.name, exchange.timeout)
     checkpoints = folder / "checkpoints" / (worker.name if ranks.rank else "")
-    job = on_every_rank(ranks, "reading checkpoints", lambda: LeasedJob(worker, client, checkpoints, progress))
+    job = on_every_rank(
+        ranks, "reading checkpoints", lambda: LeasedJob(worker, client, checkpoints, progress, ranks.rank == 0)
+    )
     if ranks.rank == 0:
-        service = Service(folder, Limits(exchange.lost_after, exchange.absence, max_workers=ranks.size))
-        service.replan(job_identity(worker), proposed_plan(worker))
+        service = Service(
+            folder,
+            Limits(
+                exchange.lost_after,
+                exchange.absence,
+                max_workers=ranks.size,
+                stall=2 * max(exchange.timeout, exchange.absence),
+            ),
+        )
+        coupling, data = worker.optimizer.coupling, worker.task.fingerprint()
+        service.replan(identity_of(worker.layout, coupling, None, data, job_settings(worker)), proposed_plan(worker))
         front = GlooFront(service, groups)
     stop, everyone_left = StopRequest(), True
     try:

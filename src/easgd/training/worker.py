@@ -11,9 +11,12 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from easgd import __version__
-from easgd.core.layout import Layout, manifest_of, named_parameters
+from easgd.core.layout import Layout, named_parameters
+from easgd.core.manifest import manifest_of
+from easgd.core.rule import Coupling
 from easgd.optim.optimizer import ElasticOptimizer
 from easgd.optim.recorder import Recorder
 from easgd.tasks import Split, Task
@@ -46,6 +49,20 @@ class Counts:
 class TrainerOptimizer(ElasticOptimizer):
     """What a job on a center server needs beyond the public surface."""
 
+    _has_explained_saved_center = True  # the docs of checkpoints do
+
+    def __init__(self, optimizer: Optimizer, layout: Layout, **options: Any) -> None:
+        """It shares the worker's layout, so that both take a saved or a job's order of the tensors."""
+        self._layout = layout
+        super().__init__(optimizer, **options)
+
+    @property
+    def coupling(self) -> Coupling:
+        return self._options.coupling
+
+    def _new_layout(self) -> Layout:
+        return self._layout
+
     def join(self) -> None:
         self._start()
 
@@ -73,6 +90,7 @@ class Worker:
         self.layout = Layout(named_parameters(self.local.param_groups, self.model), self.model)
         self.learning_rate = config.optimizer.lr
         self.recorder: Recorder | None = None
+        self.untrained_loss: float | None = None
 
         self.states = States()
         self.states.register("model", Weights(self.model))
@@ -85,7 +103,9 @@ class Worker:
 
     def couple(self, **connector: Any) -> None:
         """Tie the local optimizer to a center. `connector` is how `ElasticOptimizer` reaches it."""
-        self.optimizer = TrainerOptimizer(self.local, **vars(self.config.easgd), model=self.model, **connector)
+        self.optimizer = TrainerOptimizer(
+            self.local, self.layout, **vars(self.config.easgd), model=self.model, **connector
+        )
         self.states.register("optimizer", self.optimizer)
         if every := self.config.log.paths_every_steps:
             limit = f"null for a model of more than {MAX_RECORDED_WEIGHTS:,} weights"
@@ -168,10 +188,12 @@ class Worker:
         for path in folder.rglob("*.safetensors"):  # the library lets only their owner read them
             shutil.copymode(folder / "easgd.json", path)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, fetch_center: bool = False) -> dict[str, Any]:
         """All registered state, and beside it the center as a `state_dict` for the model."""
         state = self.states.state_dict()
         saved = state["optimizer"]["elastic"]["center"] or {}
+        if fetch_center:
+            saved.update(zip(self.layout.named, self.layout.views(self.center()), strict=True))
         centers = {id(self.layout.named[name]): value for name, value in saved.items()}
         live = Weights(self.model).state_dict(keep_vars=True)
         # These share memory with the optimizer's and the model's entries, so the file holds each once.

@@ -1,5 +1,6 @@
 """Writing files so that a crash or a full disk leaves the old version whole."""
 
+import ctypes
 import json
 import math
 import os
@@ -38,29 +39,44 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """An empty folder that takes the place of `path` once it is filled."""
+    """An empty folder that takes the place of `path` once it is filled and on disk."""
     scratch, old = path.with_name(f".{path.name}.tmp"), path.with_name(f".{path.name}.old")
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
     try:
         yield scratch
-        shutil.rmtree(old, ignore_errors=True)
-        if path.exists():
+        for member in [*scratch.rglob("*"), scratch]:
+            sync_folder(member) if member.is_dir() else _sync(member)
+        if not path.exists():
+            scratch.rename(path)
+        elif not _swap(scratch, path):
+            shutil.rmtree(old, ignore_errors=True)
             path.rename(old)
-        scratch.rename(path)
+            scratch.rename(path)
+        sync_folder(path.parent)
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def _swap(one: Path, other: Path) -> bool:
+    """Exchange two names in one step, so that a reader always finds both. Only Linux can, on most file systems."""
+    renameat2, current_folder, exchange = getattr(ctypes.CDLL(None), "renameat2", None), -100, 2
+    return bool(renameat2 and renameat2(current_folder, bytes(one), current_folder, bytes(other), exchange) == 0)
+
+
 def sync_folder(folder: Path) -> None:
     """Make renames in `folder` outlast a power cut, where the file system can."""
     with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        _sync(folder)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -4,16 +4,21 @@ import re
 import socket
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import closing
 
 import msgspec
 from torch import Tensor
 
+from easgd.core.constants import Fingerprint, architecture_of
 from easgd.core.layout import Layout
+from easgd.core.rule import Coupling
 from easgd.core.staging import CPU
-from easgd.exchange.base import ExchangeContext
+from easgd.exchange.base import ExchangeContext, ExchangeOptions
 from easgd.exchange.client.exchange import ServerExchange
-from easgd.exchange.client.thread import ClientThread
+from easgd.exchange.client.thread import ClientThread, OtherOrderError
+from easgd.exchange.client.transfers import chunks, store_exact
 from easgd.protocol import messages as m
+from easgd.protocol.connection import Connection
 from easgd.protocol.security import Address, Keys
 from easgd.protocol.zmq_link import ZmqLink
 from easgd.util.checks import require
@@ -30,10 +35,23 @@ def check_worker_id(key: str, name: str | None) -> None:
     require(valid, key, repr(name), "up to 64 letters, digits, dots, dashes and underscores")
 
 
-def identity_of(layout: Layout, data: str | None = None, settings: Mapping[str, str] | None = None) -> m.Identity:
-    dtype = str(layout.dtype).removeprefix("torch.")
+def identity_of(
+    layout: Layout,
+    coupling: Coupling | None = None,
+    constants: Mapping[str, Fingerprint] | None = None,
+    data: str | None = None,
+    settings: Mapping[str, str] | None = None,
+) -> m.Identity:
+    fields = {
+        "weights": layout.manifest,
+        "dtype": str(layout.dtype).removeprefix("torch."),
+        "data": data,
+        "settings": settings or {},
+        "rule": coupling.describe() if coupling else {},
+        "architecture": architecture_of(layout.model),
+        "constants": constants or {},
+    }
     try:
-        fields = {"weights": layout.manifest, "dtype": dtype, "data": data, "settings": settings or {}}
         return msgspec.convert(fields, m.Identity)
     except msgspec.ValidationError as error:
         raise UsageError(f"a name or setting is too long for the center, or is not printable: {error}") from None
@@ -44,15 +62,34 @@ def dial(address: Address, keys: Keys | None, worker: str, timeout: float) -> Cl
 
 
 class ThreadConnector:
-    def __init__(self, client: ClientThread, identity: m.Identity) -> None:
-        self._client, self._identity = client, identity
+    """`data` and `settings` are a trainer's, which all its workers must share."""
+
+    def __init__(
+        self, client: ClientThread, data: str | None = None, settings: Mapping[str, str] | None = None
+    ) -> None:
+        self._client, self._data, self._settings = client, data, settings
 
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """A worker takes the center's weights when it joins."""
 
+    def look(self, layout: Layout, options: ExchangeOptions) -> None:
+        pass
+
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[ServerExchange, bool]:
-        exchange = ServerExchange(context, self._client, offer(context.empty(context.layout.size, CPU)))
-        return exchange, exchange.join(self._identity)
+        center = context.empty(context.layout.size, CPU)
+
+        def join() -> tuple[ServerExchange, bool]:
+            identity = identity_of(
+                context.layout, context.options.coupling, context.constants, self._data, self._settings
+            )
+            exchange = ServerExchange(context, self._client, offer(center))
+            return exchange, exchange.join(identity)
+
+        try:
+            return join()
+        except OtherOrderError as error:
+            context.reorder(error.names)
+        return join()
 
 
 class AddressConnector:
@@ -65,7 +102,26 @@ class AddressConnector:
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """A worker takes the center's weights when it joins."""
 
+    def look(self, layout: Layout, options: ExchangeOptions) -> Tensor | None:
+        """It may change the layout's order to the job's."""
+        with closing(Connection(ZmqLink(self._address, Keys.find()), "this worker", options.timeout)) as connection:
+            reply, _ = connection.call(m.Look(0, 1, identity_of(layout)))
+            if isinstance(reply, m.Reorder):
+                layout.reorder(reply.names)
+            elif not isinstance(reply, m.Chunk):
+                return None
+            center = layout.empty()
+            for span in chunks(layout.size):
+                reply, payload = connection.call(m.Look(span.start))
+                if not isinstance(reply, m.Chunk):
+                    return None
+                store_exact(center[span], reply, payload)
+        return center
+
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[ServerExchange, bool]:
-        identity = identity_of(context.layout)
         client = dial(self._address, Keys.find(), self._worker_id or new_worker_id(), context.options.timeout)
-        return ThreadConnector(client, identity).open(context, offer)
+        try:
+            return ThreadConnector(client).open(context, offer)
+        except BaseException:
+            client.close()
+            raise

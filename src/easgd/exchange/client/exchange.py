@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -18,12 +18,13 @@ from torch import Tensor
 
 from easgd.core.codec import OffsetVector
 from easgd.core.fragments import Fragment, tiles
+from easgd.core.health import is_dropped
 from easgd.core.rule import Rates
 from easgd.core.staging import CPU
-from easgd.exchange.base import ExchangeContext, Parts, Round, Update
+from easgd.exchange.base import ExchangeContext, Parts, Restart, Round, Update
 from easgd.exchange.client import transfers
 from easgd.exchange.client.center_copy import CenterCopy
-from easgd.exchange.client.thread import ClientThread
+from easgd.exchange.client.thread import ClientThread, OtherOrderError
 from easgd.exchange.client.transfers import Call, Delivery
 from easgd.protocol import messages as m
 
@@ -46,6 +47,10 @@ class _Track:
     pushed: Delivery | None = None
     sent_in: int = 0
     """The session of its last push."""
+    baseline: Delivery | None = None
+    """The fetch against which this worker last took its gap, or from which it restarted."""
+    workers: deque[int] = field(default_factory=lambda: deque(maxlen=3))
+    """How many shared the center in its last exchanges."""
 
 
 class ServerExchange:
@@ -60,8 +65,8 @@ class ServerExchange:
         self._pool = staging.pool(torch.uint8 if self._codec else center.dtype, CPU)
         self._tracks = {fragment: _Track() for fragment in context.fragments}
         self._pushes: deque[tuple[Update, Future[Delivery | None]]] = deque()
-        self._diverged_in: set[int] = set()
-        """Sessions in which this worker sent an update that was not finite."""
+        self._dropped: list[float] = []
+        """The distances of updates that were dropped since the last restart. The client adds to it."""
         self._restarted_in = 0
         self._bytes_before, self._warned_of_cap = context.counters.bytes_sent, False
         self._finalizer = weakref.finalize(self, client.close)
@@ -72,10 +77,15 @@ class ServerExchange:
 
     def join(self, identity: m.Identity) -> bool:
         """Returns whether the worker must start from the job's center, which has then been fetched."""
-        self._client.join(identity, partial(self._copy.seed, self._session))
         try:
+            for fragment in self._context.fragments:  # first, so that all are there to fail if the join does
+                self._start_fetch(fragment)
+            self._client.join(identity, partial(self._copy.seed, self._session))
             self._fetch(self._context.fragments, patiently=True)
-            return self._take_restart()
+            return self._take_restart() is not None
+        except OtherOrderError:
+            self._finalizer.detach()  # the client lives on, for a try in the job's order
+            raise
         except BaseException:
             self.close()
             raise
@@ -90,12 +100,19 @@ class ServerExchange:
             return None
         track, coupling = self._tracks[fragment], self._context.options.coupling
         assert track.fetched is not None
-        rates = track.rates = coupling.asynchronous_rates(track.fetched.first_reply.workers)
+        restart, chunk = self._take_restart(), track.fetched.first_reply
+        # Workers that finish together leave one after another. If each then counted at once for a larger share, the
+        # last would replace their average by its own weights. So the count falls by one a period, and not at the end.
+        before = max(track.workers, default=0) if last else track.workers[-1] - 1 if track.workers else 0
+        rates = track.rates = coupling.asynchronous_rates(max(chunk.workers, before))
         if rates != (asked := coupling.rates(rates.workers)) and not self._warned_of_cap:
             self._warned_of_cap = True
             message = "alpha=%g with beta=%g can diverge on %d asynchronous worker(s); capped at alpha=%g, beta=%g"
             logger.warning(message, asked.alpha, asked.beta, rates.workers, rates.alpha, rates.beta)
-        return Round(rates, self._take_restart(), holds_last_gap=track.sent_in == track.fetched.session)
+        is_known = track.baseline and track.baseline.session == track.fetched.session
+        moved = chunk.travelled - track.baseline.first_reply.travelled if track.baseline and is_known else math.inf
+        usual = chunk.largest_distance * self._context.schedule.tau  # the others' periods may be far shorter
+        return Round(rates, restart, track.sent_in == track.fetched.session, moved, usual)
 
     def center(self, fragment: Fragment) -> OffsetVector:
         return self._copy.view(fragment)
@@ -106,7 +123,7 @@ class ServerExchange:
         return Update(fragment, self._pool.take(size), self._context.empty(1, CPU))
 
     def send(self, update: Update, *, leaving: bool = False) -> None:
-        fragment, session, codec, diverged_in = update.fragment, self._session, self._codec, self._diverged_in
+        fragment, session, codec, dropped = update.fragment, self._session, self._codec, self._dropped
         track, barrier = self._tracks[fragment], self._context.staging.barrier()
         assert track.fetched is not None and track.rates is not None
         number, version, rate = track.fetched.session, track.fetched.first_reply.version, track.rates.center_rate
@@ -117,14 +134,14 @@ class ServerExchange:
         def calls() -> Iterator[Call]:
             barrier()
             update.prepare()
-            if math.isfinite(norm := float(update.distance)):
-                distance = math.hypot(norm, *filter(math.isfinite, others))
+            if not is_dropped(norm := float(update.distance)):
+                distance = math.hypot(norm, *others)
                 yield from transfers.push(
                     session, fragment.start, len(fragment), update.data, codec, rate, distance, version
                 )
             else:
-                diverged_in.add(number)
-                yield Call(m.Diverged(session.sender, leases.spent() if leases else []))
+                dropped.append(norm)
+                yield Call(m.Diverged(session.sender, leases.spent() if leases else [], -norm if norm < 0 else None))
 
         future, report_soon = self._client.submit(calls, number), self._client.report_soon
 
@@ -134,7 +151,8 @@ class ServerExchange:
 
         future.add_done_callback(confirm)
         self._pushes.append((update, future))
-        track.fetch, track.sent_in = None, number
+        track.fetch, track.sent_in, track.baseline = None, number, track.fetched
+        track.workers.append(track.rates.workers)
 
     def note_step(self) -> None:
         if self._client.failure:
@@ -177,9 +195,10 @@ class ServerExchange:
             yield span.start, part
 
     def saved_center(self) -> Parts:
+        """This worker's copy, so that a checkpoint costs no download."""
         return self._copy.parts()
 
-    def leave(self) -> tuple[Tensor, bool] | None:
+    def leave(self) -> tuple[Tensor, Restart | None] | None:
         for track in self._tracks.values():
             track.fetch = None
         self._fetch(self._context.fragments, patiently=True, exact=True)  # the center that outlasts the run is exact
@@ -226,16 +245,21 @@ class ServerExchange:
                 for track in stale:
                     track.fetch = None
 
-    def _take_restart(self) -> bool:
+    def _take_restart(self) -> Restart | None:
         """Whether to restart now: the center has ordered it, and every fragment has been fetched since."""
         sessions = [track.fetched.session if track.fetched and track.fetch else 0 for track in self._tracks.values()]
         if not self._restarted_in < self._session.unfit_since <= min(sessions):
-            return False
-        self._restarted_in, health = min(sessions), self._context.state.health
-        if self._diverged_in:
-            self._diverged_in.clear()
-            health.workers_to_reset({self._session.worker: math.nan})
-        return True
+            return None
+        self._restarted_in, state = min(sessions), self._context.state
+        for track in self._tracks.values():
+            track.baseline = track.fetched
+        if not self._dropped:
+            return "stale"
+        distance, self._dropped[:] = self._dropped[0], []
+        state.health.workers_to_reset({self._session.worker: distance})
+        if distance < 0 and track.fetched and not track.fetched.first_reply.healthy_workers:
+            state.guard.note_everyone_jumped()
+        return "diverged"
 
     def _reap_pushes(self) -> None:
         counters = self._context.counters
@@ -245,5 +269,7 @@ class ServerExchange:
             if not future.exception() and (delivery := future.result()):
                 self._tracks[update.fragment].pushed = delivery
                 counters.distances[update.fragment.index] = float(update.distance)
+                ends_period = update.fragment is self._context.fragments[-1]
+                self._context.state.guard.note_accepted(update.fragment.start, float(update.distance), ends_period)
                 self._context.state.health.exchanges += update.fragment.index == 0
                 self._pool.give(update.data)  # a void one's may still be being filled

@@ -1,5 +1,7 @@
 """A worker's share of a job: what the training thread and the link's thread hand each other."""
 
+import math
+import sys
 import threading
 from collections import deque
 from dataclasses import dataclass
@@ -122,6 +124,8 @@ class LeaseQueue:
     def answer(self, eval_task: m.EvalTask, session: int, metrics: dict[str, float]) -> None:
         with self.changed:
             if session == self._session:
+                if not math.isfinite(metrics.get("loss", 0.0)):  # JSON cannot carry it, and the center must learn of it
+                    metrics = metrics | {"loss": sys.float_info.max}
                 self._answered, self._evaluation = eval_task.ticket, (eval_task.ticket, m.finite(metrics))
 
     def add_point(self, position: int, figures: dict[str, float]) -> None:

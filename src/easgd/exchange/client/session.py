@@ -13,6 +13,7 @@ import logging
 import threading
 import time
 import uuid
+from datetime import timedelta
 from itertools import count
 from typing import Literal
 
@@ -43,7 +44,7 @@ class Session:
         self._resume_info: m.ResumeInfo | None = None
         self._active_at = time.time()  # the wall clock, which runs on while a laptop sleeps
         self._pulse = self._steps = self._reported_steps = 0
-        self._has_waited = False
+        self._has_waited = self._has_been_welcomed = False
 
     @property
     def sender(self) -> tuple[str, str, int]:
@@ -91,13 +92,36 @@ class Session:
 
     def note_welcome(self, welcome: m.Welcome) -> None:
         known = self._resume_info
-        if self.number > 1 and known and known.incarnation != welcome.resume_info.incarnation:
+        if self._has_been_welcomed and known and known.incarnation != welcome.resume_info.incarnation:
             logger.warning("%s has restarted; %s has joined it again", self._center_name, self.worker)
+        if welcome.warning and not self._has_been_welcomed:
+            logger.warning("%s.", welcome.warning)
         if welcome.start == "adopt":
             self.unfit_since = self.number
+        if not self._has_been_welcomed or welcome.start == "seed":
+            self._say_whose_weights(welcome)
+        self._has_been_welcomed = True
         self.plan, self._state = welcome.plan, "seeding"
         if welcome.start != "seed":
             self.note_member(welcome)
+
+    def _say_whose_weights(self, welcome: m.Welcome) -> None:
+        if welcome.start == "seed":
+            return logger.info("%s gives its weights to %s, which has none", self.worker, self._center_name)
+        exchanges, origin = welcome.resume_info.version, welcome.origin
+        age = (
+            f"that {origin.worker} began {timedelta(seconds=round(origin.seconds_ago))} ago" if origin else "under way"
+        )
+        takes = (
+            "takes the center's weights in place of its own" if welcome.start == "adopt" else "keeps its own weights"
+        )
+        # With nobody else there, this may be a forgotten center, when its user meant to start afresh.
+        is_surprising = welcome.start == "adopt" and exchanges and welcome.workers == 1 and not self._resume_info
+        return logger.log(
+            logging.WARNING if is_surprising else logging.INFO,
+            f"%s %s: at %s, it joins a job %s, with {exchanges:,} exchange(s) so far",
+            *(self.worker, takes, self._center_name, age),
+        )
 
     def note_member(self, welcome: m.Welcome) -> None:
         self._resume_info, self._active_at, self._state = welcome.resume_info, time.time(), "member"

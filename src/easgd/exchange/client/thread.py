@@ -27,6 +27,16 @@ logger = logging.getLogger("easgd")
 POLL_SECONDS = 0.01
 
 
+class OtherOrderError(ExchangeError):
+    """A worker that has not begun can take the job's order and try again."""
+
+    def __init__(self, center: str, names: list[str]) -> None:
+        super().__init__(
+            f"{center} was seeded anew by a worker whose tensors are in another order; start this one again"
+        )
+        self.names = names
+
+
 @dataclass
 class _Started:
     transfer: Transfer
@@ -50,6 +60,7 @@ class ClientThread:
         self._changed = threading.Condition()
         self._closing, self._links_down, self._idle_since = False, 0, 0.0
         self._identity: m.Identity | None = None
+        self._has_joined = False
         connection = Connection(heartbeats, worker, timeout, self._note_outage)
         self._heartbeat = Heartbeat(connection, self.session, self._rejoin_soon, self._fail)
         self.report_soon = self._heartbeat.report_soon
@@ -114,8 +125,8 @@ class ClientThread:
     def _run(self) -> None:
         try:
             while self._wait_for_work():
-                if not self.session.number:
-                    self._join(reason=None)
+                if not self._has_joined and not self._join_first():
+                    continue
                 self._send_what_fits()
                 if self._started and (answer := self._connection.receive(POLL_SECONDS)):
                     self._absorb(*answer)
@@ -125,6 +136,18 @@ class ClientThread:
             self._fail(error)
         with suppress(Exception):
             self._connection.close()
+
+    def _join_first(self) -> bool:
+        try:
+            self._join(reason=None)
+        except OtherOrderError as error:
+            with self._changed:
+                refused, self._queued, self._identity = self._queued, deque(), None
+            for transfer in refused:
+                _settle(transfer.future.set_exception, error)
+            return False
+        self._has_joined = True
+        return True
 
     def _wait_for_work(self) -> bool:
         with self._changed:
@@ -194,6 +217,8 @@ class ClientThread:
             self._started.clear()
         seeded, moved_at = -1, 0.0
         while not isinstance(welcome := self._connection.call(session.hello(self._identity))[0], m.Welcome):
+            if isinstance(welcome, m.Reorder):
+                raise OtherOrderError(self.name, welcome.names)
             if not isinstance(welcome, m.Busy):
                 raise m.ProtocolError(f"it answered with {type(welcome).__name__} out of turn")
             if welcome.seeded != seeded:

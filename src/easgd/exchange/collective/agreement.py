@@ -1,39 +1,71 @@
 """How the ranks of an all-reduce job come to hold the same weights and the same center."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import asdict
 
 import torch
 from torch import Tensor
 
+from easgd.core.constants import Fingerprint, compare_constants, is_counter
 from easgd.core.identity import identity_difference
-from easgd.core.layout import Manifest, describe_difference, manifest_of
+from easgd.core.layout import Layout
+from easgd.core.manifest import Manifest, describe_difference, have_names, manifest_of, names_in
 from easgd.core.period import Pace
 from easgd.core.state import ElasticState
+from easgd.exchange.base import ExchangeContext
 from easgd.exchange.collective.group import RankGroup
 from easgd.util.errors import UsageError
-from easgd.util.memory import digest
+from easgd.util.memory import digest, digest_all
+
+logger = logging.getLogger("easgd")
 
 
-def _require_same_shapes(ranks: RankGroup, manifests: list[Manifest], what: str) -> None:
+def _require_same_tensors(ranks: RankGroup, manifests: list[Manifest], what: str) -> None:
     for rank, manifest in enumerate(manifests):
         if difference := describe_difference(manifests[0], manifest, ranks.name(0), ranks.name(rank)):
             raise UsageError(f"the ranks' {what} differ: {difference}")
+
+
+def _first_ranks_order(ranks: RankGroup, manifests: list[Manifest]) -> list[str]:
+    return names_in(manifests[0 if have_names(*manifests) else ranks.rank])
 
 
 def share_weights(ranks: RankGroup, tensors: Mapping[str, Tensor]) -> None:
     """Give every rank the first rank's values, sending only the tensors that differ."""
     if ranks.size == 1:
         return
-    contents = [[str(tensor.dtype), digest(tensor)] for tensor in tensors.values()]
-    reports = ranks.gather([manifest_of(tensors), contents], "comparing models")
-    _require_same_shapes(ranks, [manifest for manifest, _ in reports], "models")
-    for index, (name, tensor) in enumerate(tensors.items()):
-        dtypes, digests = map(set, zip(*(contents[index] for _, contents in reports), strict=True))
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor.layout == torch.strided}
+    manifests = ranks.gather(manifest_of(tensors), "comparing models")
+    _require_same_tensors(ranks, manifests, "models")
+    names = _first_ranks_order(ranks, manifests)
+    reports = ranks.gather([[str(tensors[name].dtype), digest(tensors[name])] for name in names], "comparing models")
+    for name, *contents in zip(names, *reports, strict=True):
+        dtypes, digests = map(set, zip(*contents, strict=True))
         if len(dtypes) > 1:
             raise UsageError(f"the ranks' models differ: '{name}' is {' and '.join(sorted(dtypes))}")
-        if len(digests) > 1:
-            ranks.broadcast_(tensor, 0)
+        if len(digests) > 1 and not is_counter(tensors[name]):
+            ranks.broadcast_(tensors[name], 0)
+        elif len(digests) > 1 and not name.endswith("num_batches_tracked"):
+            logger.warning("'%s' differs between the ranks. It is a single flag or count, so each keeps its own.", name)
+
+
+def agree_on_layout(ranks: RankGroup, context: ExchangeContext) -> None:
+    """Put the tensors in one order: that of a loaded state if there is one. Also compare those that never travel."""
+    if ranks.size == 1:
+        return
+    own = [context.layout.manifest, context.state.center is not None, context.constants]
+    manifests, has_loaded, constants = zip(*ranks.gather(own, "comparing models"), strict=True)
+    _require_same_tensors(ranks, list(manifests), "trainable weights")
+    if have_names(*manifests):
+        context.reorder(names_in(manifests[has_loaded.index(True) if any(has_loaded) else 0]))
+    first, *others = ({name: Fingerprint(*fields) for name, fields in found.items()} for found in constants)
+    for rank, theirs in enumerate(others, 1):
+        refusal, warning = compare_constants(first, theirs, ranks.name(0), ranks.name(rank))
+        if refusal:
+            raise UsageError(f"the ranks' models differ: {refusal}")
+        if warning and rank == ranks.rank:
+            logger.warning("%s.", warning)
 
 
 def choose_device(ranks: RankGroup, own: torch.device) -> torch.device:
@@ -52,7 +84,7 @@ def choose_device(ranks: RankGroup, own: torch.device) -> torch.device:
     return torch.device("cpu")
 
 
-def share_center(ranks: RankGroup, manifest: Manifest, center: Tensor, state: ElasticState) -> bool:
+def share_center(ranks: RankGroup, layout: Layout, center: Tensor, state: ElasticState) -> bool:
     """Give every rank one center: the loaded one if any rank loaded state, or else the first rank's.
 
     Returns whether this rank is a newcomer, which loaded nothing and now has the others' step and pace.
@@ -60,13 +92,15 @@ def share_center(ranks: RankGroup, manifest: Manifest, center: Tensor, state: El
     if ranks.size == 1:
         return False
     own = {"step": state.step, "pace": asdict(state.pace)} if state.center is not None else None
-    reports = ranks.gather([manifest, digest(center), own], "agreeing on the center")
-    manifests, digests, states = zip(*reports, strict=True)
-    _require_same_shapes(ranks, list(manifests), "trainable weights")
+    # A buffer that has only now been chosen to travel was not in the saved center, and may differ.
+    saved = state.center and digest_all(state.center[name] for name in layout.named if name in state.center)
+    digests, saved_digests, states = zip(
+        *ranks.gather([digest(center), saved, own], "agreeing on the center"), strict=True
+    )
     loaded = [rank for rank in range(ranks.size) if states[rank]]
     source = loaded[0] if loaded else 0
     for rank in loaded:
-        if digests[rank] != digests[source]:
+        if saved_digests[rank] != saved_digests[source]:
             raise UsageError(
                 f"{ranks.name(source)} and {ranks.name(rank)} loaded optimizer states with different centers, from "
                 f"steps {states[source]['step']} and {states[rank]['step']}; load states saved at the same step"

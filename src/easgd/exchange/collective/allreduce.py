@@ -15,8 +15,9 @@ from torch import Tensor
 
 from easgd.core.codec import TILE, OffsetVector
 from easgd.core.fragments import Fragment
+from easgd.core.health import is_dropped
 from easgd.core.staging import CPU
-from easgd.exchange.base import ExchangeContext, Parts, Round, Update
+from easgd.exchange.base import ExchangeContext, Parts, Restart, Round, Update
 from easgd.exchange.collective.group import RankGroup
 from easgd.exchange.collective.reducers import NOTES, EncodedReducer, PlainReducer, Reducer
 from easgd.exchange.collective.runner import BackgroundRunner, Running, StreamRunner, ThreadRunner
@@ -87,10 +88,22 @@ class AllReduceExchange:
         for offset in sorted(offset for offset in unread if fragment.start <= offset < fragment.stop):
             self._health.exchanges += offset == 0
             self._warn_if_identical(list(unread[offset].values()))
-            workers += self._health.workers_to_reset(unread.pop(offset), later_in_flight=len(self._fragments) - 1)
-        if restart := self._ranks.name(self._ranks.rank) in workers:
-            self._complete_all()
-        return Round(self._rates, restart)
+            workers += self._judge(fragment, unread.pop(offset))
+        if self._ranks.name(self._ranks.rank) not in workers:
+            return Round(self._rates)
+        self._complete_all()
+        return Round(self._rates, "diverged")
+
+    def _judge(self, fragment: Fragment, distances: dict[str, float]) -> list[str]:
+        """Returns the workers to reset."""
+        guard, accepted = self._context.state.guard, [d for d in distances.values() if not is_dropped(d)]
+        # The largest, because the center's moves, and so every rank's next gap, are at most about that.
+        if accepted:
+            guard.note_accepted(fragment.start, max(accepted), fragment is self._fragments[-1])
+        workers = self._health.workers_to_reset(distances, later_in_flight=len(self._fragments) - 1)
+        if workers and all(distance <= 0 for distance in distances.values()):
+            guard.note_everyone_jumped()
+        return workers
 
     def center(self, fragment: Fragment) -> OffsetVector:
         return OffsetVector(self._center[fragment.span])
@@ -143,7 +156,7 @@ class AllReduceExchange:
 
     saved_center = latest_center
 
-    def leave(self) -> tuple[Tensor, bool]:
+    def leave(self) -> tuple[Tensor, Restart | None]:
         """Other ranks may still be training. Until they have all left, this one joins their all-reduces with zeros."""
         first = self._last_sent.index + 1
         restarts = [self.collect(fragment).restart for fragment in self._fragments[first:] + self._fragments[:first]]
@@ -154,7 +167,7 @@ class AllReduceExchange:
             self.send(filler, leaving=True, is_filler=True)
             self.collect(filler.fragment)
         self._ranks.release()
-        return self._center, any(restarts)
+        return self._center, next(filter(None, restarts), None)
 
     def close(self) -> None:
         with suppress(ExchangeError):

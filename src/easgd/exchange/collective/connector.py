@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from easgd.core.rule import DelayedCoupling
+from easgd.core.layout import Layout
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, ExchangeOptions
 from easgd.exchange.collective import agreement
@@ -29,19 +29,26 @@ class AllReduceConnector:
                 "call torch.distributed.init_process_group() before building the optimizer",
                 stacklevel=4,
             )
-        rule = "delayed" if isinstance(options.coupling, DelayedCoupling) else "elastic"
-        settings = {"rule": rule, **vars(options.coupling), "wire": options.codec and options.codec.wire}
+        settings = {
+            **vars(options.coupling),
+            **options.coupling.describe(),
+            "wire": options.codec and options.codec.wire,
+        }
         agreement.require_same_settings(ranks, settings | {"fragments": options.fragments})
         options.coupling.synchronous_rates(ranks.size)
 
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         agreement.share_weights(self._own_ranks(), tensors)
 
+    def look(self, layout: Layout, options: ExchangeOptions) -> None:
+        pass
+
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[AllReduceExchange, bool]:
         ranks, layout = self._own_ranks(), context.layout
         device = agreement.choose_device(ranks, layout.device)
+        agreement.agree_on_layout(ranks, context)
         center = offer(context.empty(layout.size, CPU if device == CPU else context.staging.state_device))
-        is_newcomer = agreement.share_center(ranks, layout.manifest, center, context.state)
+        is_newcomer = agreement.share_center(ranks, layout, center, context.state)
         # Ranks may differ in their steps or in tau, and must still send the same fragment at the same time.
         context.schedule = context.new_schedule()
         context.schedule.next = ranks.gather(context.schedule.next, "agreeing on the first fragment")[0]

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from easgd.exchange.client import transfers
-from easgd.exchange.client.connector import ThreadConnector, identity_of
+from easgd.exchange.client.connector import ThreadConnector
 from easgd.exchange.client.session import Session
 from easgd.exchange.client.thread import ClientThread
 from easgd.exchange.collective.group import RankGroup
@@ -40,9 +40,9 @@ LEASE_SECONDS = 1.0
 LEAVE_SECONDS = 10.0
 
 
-def job_identity(worker: Worker) -> m.Identity:
-    settings = {key: json.dumps(value) for key, value in worker.config.identity_settings().items()}
-    return identity_of(worker.layout, worker.task.fingerprint(), settings)
+def job_settings(worker: Worker) -> dict[str, str]:
+    """Those that all workers of a center must share."""
+    return {key: json.dumps(value) for key, value in worker.config.identity_settings().items()}
 
 
 class _StoppedError(Exception):
@@ -65,13 +65,15 @@ class _Membership:
 
 
 class LeasedJob:
-    def __init__(self, worker: Worker, client: ClientThread, checkpoints: Path, progress: Progress) -> None:
-        self._worker, self._client, self._progress = worker, client, progress
+    def __init__(
+        self, worker: Worker, client: ClientThread, checkpoints: Path, progress: Progress, is_host: bool = False
+    ) -> None:
+        self._worker, self._client, self._progress, self._is_host = worker, client, progress, is_host
         self._session, config = client.session, worker.config
         self._plan = proposed_plan(worker)
         self._leases = self._session.take_part_in(self._plan)
         self._checkpoints = Checkpoints(checkpoints, RankGroup(None, math.inf, alone=True), config.checkpoint.keep)
-        worker.couple(server=ThreadConnector(client, job_identity(worker)))
+        worker.couple(server=ThreadConnector(client, worker.task.fingerprint(), job_settings(worker)))
         worker.states.register("membership", _Membership(self._session))
         if resumed := self._checkpoints.resume(worker.identity()):
             worker.load_state_dict(resumed.state, own=True)
@@ -108,7 +110,7 @@ class LeasedJob:
             raise
         reply = self._leases.reply
         if reply and reply.summary:
-            self._save()
+            self._save(is_final=True)
             return msgspec.convert(reply.summary, Summary)
         self._client.give_up_after(LEAVE_SECONDS)
         if self._client.is_responsive():
@@ -211,6 +213,7 @@ class LeasedJob:
             raise _StoppedError
         self._session.note_alive()
 
-    def _save(self) -> bool:
+    def _save(self, is_final: bool = False) -> bool:
+        """It holds this worker's copy of the center. The last one beside a hosted center holds the center itself."""
         self._saved_at = time.monotonic()
-        return self._checkpoints.save(self._worker.state_dict())
+        return self._checkpoints.save(self._worker.state_dict(fetch_center=is_final and self._is_host))

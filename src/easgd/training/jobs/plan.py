@@ -20,4 +20,5 @@ def proposed_plan(worker: Worker) -> m.Plan:
         patience=config.eval.patience,
         settings={key: json.dumps(config.flat()[key]) for key in JOB_SETTINGS},
         config=config.to_yaml(),
+        untrained_loss=worker.untrained_loss,
     )

@@ -16,7 +16,7 @@ from easgd.exchange.collective.group import RankGroup
 from easgd.protocol.messages import Totals
 from easgd.reporting.board import show_job, show_result
 from easgd.reporting.curves import Curves
-from easgd.reporting.scoreboard import Scoreboard
+from easgd.reporting.scoreboard import RUINED, Scoreboard
 from easgd.reporting.summary import Status, Summary
 from easgd.tasks import Split
 from easgd.training.checkpoints import Checkpoints
@@ -51,6 +51,8 @@ class SynchronousJob:
     def __init__(self, worker: Worker, ranks: RankGroup, folder: Path, progress: Progress) -> None:
         self._worker, self._ranks, self._folder, self._progress = worker, ranks, folder, progress
         self._config = config = worker.config
+        # All ranks must judge the center alike.
+        worker.untrained_loss = ranks.gather(worker.untrained_loss, "comparing settings")[0]
         plan = proposed_plan(worker)
         if config.easgd.tau != "auto":  # within a period the center stands still, which would use up the patience
             period = config.easgd.tau * config.train.accumulate * ranks.size
@@ -133,9 +135,13 @@ class SynchronousJob:
                 self._best.evaluations_since = since
             self._totals.finished = True
             self._save()
-        assert ending and self._best.center is not None
+        if self._best.center is None:
+            raise DivergedError(RUINED)
+        assert ending is not None
         test, totals = self._evaluate(self._best.center, "test")
         self._scores.record_test(test, self._reached())
+        if self._scores.is_export_ruined():
+            raise DivergedError(RUINED)
         if self._ranks.rank == 0:
             with atomic_folder(self._folder / "model") as folder:
                 worker.export(self._best.center, folder, totals)

@@ -1,0 +1,150 @@
+"""The tensors that never travel: frozen weights and most buffers. The center is one model only while all workers agree
+on them, so they are compared when a worker joins, and watched for changes."""
+
+import logging
+import math
+import random
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from easgd.core.codec import DEVICE_TILE
+from easgd.core.layout import Layout, buffer_slots, flat_slices, other_tensors, plain_name
+from easgd.util.memory import digest
+
+logger = logging.getLogger("easgd")
+
+_PROBE = random.Random(0).choices((-1.0, 1.0), k=1021)
+# Masks hold the lowest number of their type, or an infinity. Cut off here, they are the same in every type.
+LARGEST = 6e4
+
+
+class Fingerprint(NamedTuple):
+    """A few numbers that stand for a tensor. Unlike a hash, they let a copy in another precision pass for the same."""
+
+    shape: tuple[int, ...]
+    figures: tuple[float, ...]
+    """Its norm and two projections, or for a tensor of whole numbers, a hash."""
+    epsilon: float
+    is_firm: bool = True
+    """False if it may rightly differ between workers, because it may have changed in training."""
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Fingerprint":
+        dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
+        dense = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
+        if not dense.is_floating_point():
+            return cls(tuple(tensor.shape), (float(int(digest(dense)[:12], 16)),), 0.0)
+        probe, total = (
+            torch.tensor(_PROBE, dtype=torch.float32, device=dense.device),
+            torch.zeros(3, dtype=torch.float64, device="cpu"),
+        )
+        length = DEVICE_TILE // len(probe) * len(probe)
+        for start in range(0, dense.numel(), length):
+            parts = flat_slices(dense, start, min(dense.numel(), start + length))
+            values = torch.cat(
+                [
+                    *(part.flatten().float() for part in parts),
+                    probe.new_zeros(-sum(map(Tensor.numel, parts)) % len(probe)),
+                ]
+            )
+            rows = values.nan_to_num_().clamp_(-LARGEST, LARGEST).view(-1, len(probe))
+            # Weighting the rows as well tells a tensor from one with its rows in another order.
+            by_row = (rows * probe).sum(dim=1)
+            signs = probe.repeat(-(-len(rows) // len(probe)))[: len(rows)]
+            total += torch.stack([rows.square().sum(), (by_row * signs).sum(), (rows * probe.flip(0)).sum()]).cpu()
+        squares, *projections = total.tolist()
+        return cls(tuple(tensor.shape), (math.sqrt(squares), *projections), torch.finfo(dense.dtype).eps)
+
+    def matches(self, other: "Fingerprint") -> bool:
+        if tuple(self.shape) != tuple(other.shape) or len(self.figures) != len(other.figures):
+            return False
+        rounding = 1.5 * max(self.epsilon, other.epsilon) if self.epsilon != other.epsilon else 0.0
+        tolerance = max(rounding, 1e-5) if self.epsilon else 0.0
+        pairs = zip(self.figures, other.figures, strict=True)
+        return all(abs(ours - theirs) <= tolerance * (self.figures[0] + abs(ours)) for ours, theirs in pairs)
+
+
+def is_counter(tensor: Tensor) -> bool:
+    """A single whole number or flag, such as BatchNorm's count of batches, is a worker's own."""
+    return tensor.dim() == 0 and not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def compare_constants(
+    ours: Mapping[str, Fingerprint], theirs: Mapping[str, Fingerprint], here: str, there: str
+) -> tuple[str | None, str | None]:
+    """A reason to refuse, and a warning."""
+    differing = [name for name in ours if name in theirs and not ours[name].matches(theirs[name])]
+    firm = [name for name in differing if ours[name].is_firm and theirs[name].is_firm]
+    if not differing:
+        return None, None
+    others = f" (and {len(firm or differing) - 1} more)" * (len(firm or differing) > 1)
+    text = f"'{(firm or differing)[0]}'{others} differs between {here} and {there}, and never travels"
+    if firm:
+        return f"{text}. Build every worker's model from the same seed or the same files", None
+    return None, f"{text}. The center is therefore not the same model on both"
+
+
+def architecture_of(model: nn.Module | None) -> dict[str, str]:
+    """The class of the model and of each of its innermost modules, which tells networks of the same shapes apart."""
+    modules = getattr(model, "_orig_mod", model).named_modules() if model is not None else ()
+    return {
+        plain_name(path) or "the model": type(module).__name__
+        for path, module in modules
+        if not path or next(module.children(), None) is None
+    }
+
+
+class Constants:
+    """Built with the optimizer, so that it can tell the buffers that the first forward pass has already changed."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._at_first = {name: Fingerprint.of(buffer) for name, (buffer, _) in _buffers(layout).items()}
+        self._watched: dict[str, Fingerprint] = {}
+
+    def fingerprints(self, layout: Layout, has_trained: bool) -> dict[str, Fingerprint]:
+        """For comparing with other workers. From now on, the saved buffers among them are watched."""
+        frozen = {
+            n: t
+            for n, t in other_tensors(layout.model, layout.tensors)
+            if isinstance(t, nn.Parameter) and not t.requires_grad
+        }
+        found = {
+            name: Fingerprint.of(tensor)._replace(is_firm=not has_trained)
+            for name, tensor in (frozen | layout.frozen).items()
+        }
+        self._watched = {}
+        for name, (buffer, is_saved) in _buffers(layout).items():
+            now, first = Fingerprint.of(buffer), self._at_first.get(name)
+            is_constant = first is not None and first.matches(now)
+            if is_saved:
+                self._watched[name] = now
+            if is_saved or is_constant:  # the others are caches. So may these be, with another length on each worker.
+                found[name if is_saved else f"{name} of shape {now.shape}"] = now._replace(
+                    is_firm=is_constant and not has_trained
+                )
+        return found
+
+    def warn_of_changes(self, layout: Layout) -> None:
+        buffers = _buffers(layout)
+        changed = [
+            n for n, then in self._watched.items() if n in buffers and not then.matches(Fingerprint.of(buffers[n][0]))
+        ]
+        if changed:
+            logger.warning(
+                "These buffers change in training but do not travel, so the center has each worker's own: %s. "
+                "To average them like weights, name them in `buffers`.",
+                ", ".join(f"'{name}'" for name in changed[:8]) + f" and {len(changed) - 8} more" * (len(changed) > 8),
+            )
+        self._watched = {name: then for name, then in self._watched.items() if name not in changed}
+
+
+def _buffers(layout: Layout) -> dict[str, tuple[Tensor, bool]]:
+    """Those that do not travel, and for each, whether it is part of the model's `state_dict`."""
+    return {
+        name: (buffer, attribute not in module._non_persistent_buffers_set)
+        for name, module, attribute in buffer_slots(layout.model)
+        if name not in layout.named and not is_counter(buffer := getattr(module, attribute)) and not buffer.is_meta
+    }

@@ -1,0 +1,47 @@
+"""Whether a worker trains the same model as the job, in the same way."""
+
+import msgspec
+
+from easgd.core.constants import compare_constants
+from easgd.core.identity import identity_difference
+from easgd.core.manifest import have_names, names_in
+from easgd.protocol.messages import Identity
+
+SIDES = "this worker", "the job"
+
+
+def model_difference(worker: Identity, job: Identity) -> str | None:
+    if worker.dtype != job.dtype:
+        return f"the weights are {worker.dtype} in this worker but {job.dtype} in the job"
+    if difference := identity_difference(msgspec.structs.asdict(worker), msgspec.structs.asdict(job), *SIDES):
+        return difference
+    for path, kind in worker.architecture.items():
+        if (theirs := job.architecture.get(path, kind)) != kind:
+            name = path if path == "the model" else f"'{path}'"
+            return (
+                f"{name} is a {kind} in this worker but a {theirs} in the job; each network needs a center of its own"
+            )
+    return compare_constants(worker.constants, job.constants, *SIDES)[0]
+
+
+def rule_difference(worker: Identity, job: Identity) -> str | None:
+    differing = (key for key, value in worker.rule.items() if job.rule.get(key, value) != value)
+    return next(
+        (f"{key} is {worker.rule[key]} in this worker but {job.rule[key]} in the job" for key in differing), None
+    )
+
+
+def other_order(worker: Identity, job: Identity) -> list[str] | None:
+    """The job's order of the tensors, if the worker has the same ones in another."""
+    names = names_in(job.weights)
+    return names if have_names(worker.weights, job.weights) and names_in(worker.weights) != names else None
+
+
+def warning_for(worker: Identity, job: Identity) -> str | None:
+    return compare_constants(worker.constants, job.constants, *SIDES)[1]
+
+
+def completed(job: Identity, worker: Identity) -> Identity:
+    """A snapshot from an earlier release lacks these fields, and so does a job whose first worker gave no `model`."""
+    lacking = (name for name in ("rule", "architecture", "constants") if not getattr(job, name))
+    return msgspec.structs.replace(job, **{name: getattr(worker, name) for name in lacking})
