@@ -10,8 +10,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from easgd.data.readers.names import as_text, is_number
-from easgd.util.files import atomic_file, strict_json
+from easgd.util.files import atomic_file
 
 SIGNS = "=+-@\uff1d\uff0b\uff0d\uff20"  # the last four are their full-width forms
 # A spreadsheet that splits at semicolons or tabs would start a cell there. A smiley such as ;-) is no formula.
@@ -30,8 +32,9 @@ def write_rows(path: Path | None, names: list[str], rows: Iterable[list[Any]]) -
             if table:
                 table.writerow(map(inert, row))
             else:
-                record = strict_json(dict(zip(names, row, strict=True)))
-                text.write(json.dumps(record, ensure_ascii=False, default=as_text) + "\n")
+                # Dates and bytes become text first, as in CSV: msgspec would respell them. It writes NaN as null.
+                record = json.loads(json.dumps(dict(zip(names, row, strict=True)), default=as_text))
+                file.write(msgspec.json.format(msgspec.json.encode(record), indent=0) + b"\n")
             count += 1
         file.flush()
     return count

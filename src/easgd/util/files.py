@@ -1,7 +1,5 @@
 """Writing files so that a crash or a full disk leaves the old version whole."""
 
-import json
-import math
 import os
 import shutil
 import zipfile
@@ -10,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import msgspec
 import torch
 from filelock import FileLock, Timeout
 
@@ -69,16 +68,9 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(strict_json(value), indent=2, ensure_ascii=False) + "\n")
-
-
-def strict_json(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: strict_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [strict_json(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    encoded = msgspec.json.encode(value, enc_hook=lambda numpy_scalar: numpy_scalar.item())
+    write_text(path, msgspec.json.format(encoded, indent=2).decode() + "\n")
 
 
 def save_tensors(path: Path, state: dict[str, Any]) -> None:
