@@ -1,5 +1,8 @@
 """Mistakes get one short message before any training, and the default folder follows the settings."""
 
+from dataclasses import dataclass
+from typing import Annotated
+
 import pytest
 import torch
 
@@ -20,6 +23,13 @@ from support import runs
         ("+experiment=lstm train.epochs=many", "train.epochs: Value 'many'"),
         ("+experiment=lstm easgd.alpha=-1", "easgd.alpha=-1.0 must be"),
         ("+experiment=lstm model.dropout=1", "model.dropout=1.0 must be"),
+        ("+experiment=lstm optimizer.lr=nan", "optimizer.lr=nan must be above 0"),
+        ("+experiment=lstm optimizer.weight_decay=inf", "optimizer.weight_decay=inf must be at least 0"),
+        ("+experiment=lstm checkpoint.every_seconds=inf", "checkpoint.every_seconds=inf must be above 0"),
+        ("+experiment=lstm data.val_share=nan", "data.val_share=nan must be at least 0 and below 0.5"),
+        ("+experiment=lstm data.label_separator=''", "data.label_separator='' must be at least one character"),
+        ("+experiment=cifar model.channels=[8,0]", r"model.channels=\[8, 0\] must be positive numbers"),
+        ("+experiment=lstm optimizer.name=sgdw", "optimizer.name=sgdw must be one of sgd, eamsgd, adamw"),
         ("+experiment=lstm backend=gpu", "backend=gpu must be one of auto, cpu, cuda"),
         ("+experiment=lstm exchange=gossip", "no config named exchange/gossip; choose from allreduce"),
         ("+experiment=lstm +task.colour=red", "colour"),
@@ -55,6 +65,31 @@ def test_a_setting_that_does_not_suit_the_job_is_one_line_before_any_training(tm
     for output in runs.fail(tmp_path / "run", override):
         assert message in output and len(output.splitlines()) == 1
     assert not (tmp_path / "run").exists()
+
+
+def test_a_value_is_converted_to_its_type_before_its_limits_are_checked():
+    config, _ = load(["+experiment=quadratic", "optimizer.lr=1", "train.batch_size='3'", "model.curvatures=[1,'2']"])
+    assert repr([config.optimizer.lr, config.train.batch_size, config.model["curvatures"]]) == "[1.0, 3, [1.0, 2.0]]"
+
+
+@dataclass
+class OwnModel:
+    width: Annotated[int, "a remark"] = 2
+
+    def __post_init__(self):
+        if self.width % 2:
+            raise UsageError("model.width must be even")
+
+
+def own_task(model: OwnModel):
+    return model
+
+
+def test_a_dataclass_of_ones_own_keeps_its_own_checks():
+    target = f"+task._target_={__name__}.own_task"
+    assert load([target, "+model.width='-4'"])[1]() == OwnModel(-4)
+    with pytest.raises(UsageError, match="must be even"):
+        load([target, "+model.width=3"])
 
 
 def test_ranks_with_different_settings_are_refused(tmp_path):

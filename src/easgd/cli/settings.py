@@ -19,6 +19,7 @@ from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 from easgd.tasks import Task
 from easgd.training.config import Config
 from easgd.util.errors import UsageError
+from easgd.util.limits import check_limits
 
 T = TypeVar("T")
 
@@ -100,9 +101,11 @@ def _literal(override: str) -> str:
 
 
 def _checked(schema: type[T], values: DictConfig | dict[str, Any], prefix: str) -> T:
-    """`values` as a dataclass, whose own checks then run."""
+    """`values` as a dataclass. OmegaConf converts their types, and the class's own checks run last."""
     try:
-        return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))
+        merged = OmegaConf.merge(OmegaConf.structured(schema), values)
+        check_limits(schema, cast(dict[str, Any], OmegaConf.to_container(merged, resolve=True)), prefix)
+        return cast(T, OmegaConf.to_object(merged))
     except ConfigKeyError as error:
         key = f"{prefix}{error.full_key}"
         section = key.removesuffix(str(error.key))

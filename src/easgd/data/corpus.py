@@ -6,18 +6,19 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from msgspec import Meta
 
 from easgd.data import icd10
 from easgd.data.cache import cached
 from easgd.data.labels import (
+    HeldOutShare,
     Labels,
     Split,
     Targets,
     as_list,
-    check_shares,
     find_label_separator,
     split_labels,
     stratified_split,
@@ -46,17 +47,15 @@ class TextData(TableFormat):
     text_column: Any = None
     label_column: Any = None
     multilabel: bool | None = None
-    label_separator: str | None = None
+    label_separator: Annotated[str, Meta(min_length=1, description="at least one character")] | None = None
     positive_label: str | None = None
     skip_unlabelled: bool = False
     balance: bool = False
-    val_share: float = 0.1
-    test_share: float = 0.1
+    val_share: HeldOutShare = 0.1
+    test_share: HeldOutShare = 0.1
     seed: int = 0
 
     def __post_init__(self) -> None:
-        check_shares(self.val_share, self.test_share)
-        require(self.label_separator != "", "data.label_separator", "''", "at least one character")
         if self.train is None and (self.val or self.test):
             raise UsageError("data.val and data.test must be given together with data.train")
 

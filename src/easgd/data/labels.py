@@ -7,20 +7,16 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from msgspec import Meta
 from torch import Tensor
 
 from easgd.data.readers.names import as_text
-from easgd.util.checks import require
 
 Split = Literal["train", "val", "test"]
 Labels = tuple[str, ...]
-
-
-def check_shares(val: float, test: float) -> None:
-    for name, share in (("val_share", val), ("test_share", test)):
-        require(0 <= share < 0.5, f"data.{name}", share, "at least 0 and below 0.5")
+HeldOutShare = Annotated[float, Meta(ge=0, lt=0.5, description="at least 0 and below 0.5")]
 
 
 @dataclass

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from easgd.data.cache import cached
-from easgd.data.labels import Targets, check_shares, stratified_split
+from easgd.data.labels import HeldOutShare, Targets, stratified_split
 from easgd.data.readers.images import listing, read_images
 from easgd.data.readers.source import Source
 from easgd.tasks.base import Split
@@ -40,12 +40,9 @@ class ImageData:
     val: str | None = None
     test: str | None = None
     balance: bool = False
-    val_share: float = 0.1
-    test_share: float = 0.1
+    val_share: HeldOutShare = 0.1
+    test_share: HeldOutShare = 0.1
     seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_shares(self.val_share, self.test_share)
 
 
 class ImageClassification(Classification):

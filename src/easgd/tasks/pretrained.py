@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from msgspec import Meta
 from torch import Tensor, nn
 
 from easgd.data.corpus import Corpus, TextData, prepare_once
@@ -22,12 +23,8 @@ class PretrainedConfig:
     """`configs/experiment/finetune.yaml` explains each field."""
 
     name: str = "distilbert/distilbert-base-uncased"
-    trainable_layers: int | None = 1
-    max_length: int = 128
-
-    def __post_init__(self) -> None:
-        require((self.trainable_layers or 0) >= 0, "model.trainable_layers", self.trainable_layers, "at least 0")
-        require(self.max_length >= 4, "model.max_length", self.max_length, "at least 4")
+    trainable_layers: Annotated[int, Meta(ge=0, description="at least 0")] | None = 1
+    max_length: Annotated[int, Meta(ge=4, description="at least 4")] = 128
 
 
 class FineTuning(TokenClassification):

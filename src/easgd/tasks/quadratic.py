@@ -1,26 +1,28 @@
 """`+experiment=quadratic`: two weights in a bowl, with noisy gradients."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import torch
+from msgspec import Meta
 from torch import Tensor, nn
 
 from easgd.tasks.base import Split, Task
 from easgd.util.checks import require
 
 TRAINING_ROWS = 1000
+Curvatures = Annotated[list[Annotated[float, Meta(gt=0)]], Meta(min_length=1, description="positive numbers")]
 
 
 @dataclass
 class BowlConfig:
     """`configs/experiment/quadratic.yaml` explains each field."""
 
-    curvatures: list[float] = field(default_factory=lambda: [1.0, 4.0])
+    curvatures: Curvatures = field(default_factory=lambda: [1.0, 4.0])
     start: list[float] = field(default_factory=lambda: [-4.0, 2.0])
     noise: float = 3.0
 
     def __post_init__(self) -> None:
-        require(min(self.curvatures, default=0) > 0, "model.curvatures", self.curvatures, "positive numbers")
         require(len(self.start) == len(self.curvatures), "model.start", self.start, "as long as model.curvatures")
 
 

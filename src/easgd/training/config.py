@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from msgspec import Meta
 from omegaconf import OmegaConf
 
 from easgd.core.codec import Codec
@@ -16,19 +16,9 @@ from easgd.core.rule import choose_coupling
 from easgd.exchange.client.connector import check_worker_id
 from easgd.protocol.security import Address
 from easgd.server.members import Limits
-from easgd.util.checks import require, require_one_of
+from easgd.util.checks import require
 from easgd.util.errors import UsageError
-
-
-def _positive(section: str, config: object, *names: str) -> None:
-    for name in names:
-        value = getattr(config, name)
-        require(value is None or 0 < value < math.inf, f"{section}.{name}", value, "above 0")
-
-
-def _not_negative(section: str, config: object, *names: str) -> None:
-    for name in names:
-        require(0 <= getattr(config, name) < math.inf, f"{section}.{name}", getattr(config, name), "at least 0")
+from easgd.util.limits import BelowOne, Count, NotNegative, Positive, one_of
 
 
 @dataclass
@@ -39,16 +29,14 @@ class RunConfig:
 
 @dataclass
 class ExchangeConfig:
-    kind: str
-    timeout: float
+    kind: Annotated[str, one_of("allreduce", "server")]
+    timeout: Positive
     address: str | None = None
     worker_id: str | None = None
-    lost_after: float = Limits.lost_after
-    absence: float = Limits.absence
+    lost_after: Positive = Limits.lost_after
+    absence: Positive = Limits.absence
 
     def __post_init__(self) -> None:
-        require_one_of("exchange.kind", self.kind, ["allreduce", "server"])
-        _positive("exchange", self, "timeout", "lost_after", "absence")
         if self.address is not None:
             require(self.kind == "server", "exchange.address", self.address, "given together with exchange=server")
             Address.parse(self.address)
@@ -82,68 +70,43 @@ class ElasticConfig:
 
 @dataclass
 class OptimizerConfig:
-    name: str
-    lr: float
-    momentum: float
-    beta2: float
-    weight_decay: float
-
-    def __post_init__(self) -> None:
-        require_one_of("optimizer.name", self.name, ["sgd", "eamsgd", "adamw"])
-        _positive("optimizer", self, "lr")
-        _not_negative("optimizer", self, "weight_decay")
-        for name in ("momentum", "beta2"):
-            require(0 <= getattr(self, name) < 1, f"optimizer.{name}", getattr(self, name), "at least 0 and below 1")
+    name: Annotated[str, one_of("sgd", "eamsgd", "adamw")]
+    lr: Positive
+    momentum: BelowOne
+    beta2: BelowOne
+    weight_decay: NotNegative
 
 
 @dataclass
 class ScheduleConfig:
-    name: str
-    warmup: float
-    floor: float
-
-    def __post_init__(self) -> None:
-        require_one_of("schedule.name", self.name, ["constant", "linear", "cosine"])
-        require(0 <= self.warmup < 1, "schedule.warmup", self.warmup, "a share of the run, from 0 to below 1")
-        require(0 <= self.floor <= 1, "schedule.floor", self.floor, "a share of the rate, from 0 to 1")
+    name: Annotated[str, one_of("constant", "linear", "cosine")]
+    warmup: Annotated[float, Meta(ge=0, lt=1, description="a share of the run, from 0 to below 1")]
+    floor: Annotated[float, Meta(ge=0, le=1, description="a share of the rate, from 0 to 1")]
 
 
 @dataclass
 class GradientConfig:
-    clip: str
-    max_norm: float
-    noise: float
-    noise_decay: float
-
-    def __post_init__(self) -> None:
-        require_one_of("gradient.clip", self.clip, ["none", "fixed", "previous"])
-        _positive("gradient", self, "max_norm")
-        _not_negative("gradient", self, "noise", "noise_decay")
+    clip: Annotated[str, one_of("none", "fixed", "previous")]
+    max_norm: Positive
+    noise: NotNegative
+    noise_decay: NotNegative
 
 
 @dataclass
 class TrainConfig:
-    epochs: float
-    batch_size: int
-    accumulate: int
-    precision: str
-
-    def __post_init__(self) -> None:
-        _positive("train", self, "epochs", "batch_size", "accumulate")
-        require_one_of("train.precision", self.precision, ["fp32", "bf16", "fp16"])
+    epochs: Positive
+    batch_size: Count
+    accumulate: Count
+    precision: Annotated[str, one_of("fp32", "bf16", "fp16")]
 
 
 @dataclass
 class EvalConfig:
-    every_epochs: float
-    batch_size: int
+    every_epochs: Positive
+    batch_size: Count
     metric: str
-    goal: str
-    patience: int | None
-
-    def __post_init__(self) -> None:
-        _positive("eval", self, "every_epochs", "batch_size", "patience")
-        require_one_of("eval.goal", self.goal, ["auto", "min", "max"])
+    goal: Annotated[str, one_of("auto", "min", "max")]
+    patience: Count | None
 
     @property
     def maximize(self) -> bool:
@@ -153,22 +116,15 @@ class EvalConfig:
 
 @dataclass
 class CheckpointConfig:
-    every_steps: int | None
-    every_seconds: float | None
-    keep: int
-
-    def __post_init__(self) -> None:
-        _positive("checkpoint", self, "every_steps", "every_seconds")
-        require(self.keep >= 2, "checkpoint.keep", self.keep, "at least 2, so that a damaged one has a stand-in")
+    every_steps: Count | None
+    every_seconds: Positive | None
+    keep: Annotated[int, Meta(ge=2, description="at least 2, so that a damaged one has a stand-in")]
 
 
 @dataclass
 class LogConfig:
-    every_steps: int
-    paths_every_steps: int | None
-
-    def __post_init__(self) -> None:
-        _positive("log", self, "every_steps", "paths_every_steps")
+    every_steps: Count
+    paths_every_steps: Count | None
 
 
 # These say where and how a run happens, and leave its result alone.
@@ -179,8 +135,8 @@ _IDENTITY = ("model.", "optimizer.name", "train.batch_size", "exchange.kind")
 
 @dataclass
 class Config:
-    seed: int
-    backend: str
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1, description="at least 0 and below 2**63")]
+    backend: Annotated[str, one_of("auto", "cpu", "cuda")]
     run: RunConfig
     exchange: ExchangeConfig
     easgd: ElasticConfig
@@ -194,10 +150,6 @@ class Config:
     task: dict[str, Any]
     model: dict[str, Any]
     data: dict[str, Any]
-
-    def __post_init__(self) -> None:
-        require_one_of("backend", self.backend, ["auto", "cpu", "cuda"])
-        require(0 <= self.seed < 2**63, "seed", self.seed, "at least 0 and below 2**63")
 
     def flat(self) -> dict[str, Any]:
         return dict(_flatten(asdict(self)))

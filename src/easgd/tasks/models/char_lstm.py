@@ -7,23 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from easgd.tasks.models.lstm import orthogonal_lstm
-from easgd.util.checks import require
+from easgd.util.limits import BelowOne, Count
 
 
 @dataclass
 class CharLSTMConfig:
     """`configs/experiment/lm.yaml` explains each field."""
 
-    context: int = 64
-    embedding_size: int = 64
-    hidden_size: int = 256
-    layers: int = 1
-    dropout: float = 0.0
-
-    def __post_init__(self) -> None:
-        for name in ("context", "embedding_size", "hidden_size", "layers"):
-            require(getattr(self, name) >= 1, f"model.{name}", getattr(self, name), "at least 1")
-        require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and below 1")
+    context: Count = 64
+    embedding_size: Count = 64
+    hidden_size: Count = 256
+    layers: Count = 1
+    dropout: BelowOne = 0.0
 
 
 def encode(text: str, alphabet: str) -> Tensor:

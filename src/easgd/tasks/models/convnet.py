@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Annotated
 
 import torch
+from msgspec import Meta
 from torch import Tensor, nn
 from torch.nn import functional
 
 from easgd.util.checks import require
+from easgd.util.limits import BelowOne, Count
+
+Channels = Annotated[list[Count], Meta(min_length=1, description="positive numbers")]
 
 
 @dataclass
@@ -15,17 +20,15 @@ class ConvNetConfig:
     """`configs/experiment/cifar.yaml` explains each field."""
 
     image_size: int = 32
-    channels: list[int] = field(default_factory=lambda: [32, 64, 128])
-    dropout: float = 0.0
+    channels: Channels = field(default_factory=lambda: [32, 64, 128])
+    dropout: BelowOne = 0.0
     shift: int = 2
     flip: bool = True
 
     def __post_init__(self) -> None:
-        require(bool(self.channels) and min(self.channels) >= 1, "model.channels", self.channels, "positive numbers")
         smallest = 2 ** len(self.channels)
         require(self.image_size >= smallest, "model.image_size", self.image_size, f"at least {smallest}")
         require(0 <= self.shift < self.image_size, "model.shift", self.shift, "at least 0 and below model.image_size")
-        require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and below 1")
 
 
 def augment(images: Tensor, shift: int, flip: bool) -> Tensor:

@@ -7,32 +7,25 @@ import torch
 from torch import Tensor, nn
 
 from easgd.data.tokens import PAD, UNKNOWN
-from easgd.util.checks import require
+from easgd.util.limits import BelowOne, Count
 
 
 @dataclass
 class LSTMConfig:
     """`configs/experiment/lstm.yaml` explains each field."""
 
-    vocab_size: int = 2000
-    max_length: int = 128
-    embedding_size: int = 128
+    vocab_size: Count = 2000
+    max_length: Count = 128
+    embedding_size: Count = 128
     sparse: bool = False
     freeze_embedding: bool = False
-    hidden_size: int = 128
-    layers: int = 1
+    hidden_size: Count = 128
+    layers: Count = 1
     bidirectional: bool = True
     forget_bias: float = 1.0
-    linear_sizes: list[int] = field(default_factory=list)
-    dropout: float = 0.5
-    token_dropout: float = 0.0
-
-    def __post_init__(self) -> None:
-        for name in ("vocab_size", "max_length", "embedding_size", "hidden_size", "layers"):
-            require(getattr(self, name) >= 1, f"model.{name}", getattr(self, name), "at least 1")
-        for name in ("dropout", "token_dropout"):
-            require(0 <= getattr(self, name) < 1, f"model.{name}", getattr(self, name), "at least 0 and below 1")
-        require(all(size >= 1 for size in self.linear_sizes), "model.linear_sizes", self.linear_sizes, "positive")
+    linear_sizes: list[Count] = field(default_factory=list)
+    dropout: BelowOne = 0.5
+    token_dropout: BelowOne = 0.0
 
 
 def orthogonal_lstm(inputs: int, hidden: int, forget_bias: float) -> nn.LSTM:
