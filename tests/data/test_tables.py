@@ -114,6 +114,30 @@ def test_a_regional_encoding_is_guessed_aloud(text, encoding):
     assert corpus.texts["train"][0] == text and f"is read as {encoding}" in corpus.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("la città è più bella", "cp1252"),
+        ("não há cartões novos", "cp1252"),
+        ("it’s £5", "cp1252"),
+        ("πού είναι η νέα μου κάρτα", "cp1253"),
+        ("我的新卡在哪里，我已经等了一个星期", "gb18030"),
+        ("새 카드는 어디에 있습니까", "cp949"),
+    ],
+)
+def test_an_encoding_is_found_from_one_line_deep_in_a_file(text, encoding):
+    corpus = read(delimited([HEADER, *[["where is my new card", "a"]] * 3000, [text, "a"]]).encode(encoding))
+    assert corpus.texts["train"][-1] == text
+    assert f"line 3002, and is read as {encoding}" in corpus.notes[0] and "data.encoding=NAME" in corpus.notes[0]
+
+
+def test_a_guess_between_close_code_pages_shows_the_other_reading_and_can_be_overruled():
+    content = delimited([HEADER, ["moje nová karta nepřišla", "a"]]).encode("cp1250")
+    assert "it may be cp1250 ('moje nová karta nepřišla" in read(content).notes[0]
+    corpus = read(content, encoding="cp1250")
+    assert corpus.texts["train"] == ["moje nová karta nepřišla"] and not corpus.notes
+
+
 def test_valid_csv_that_may_have_swallowed_rows_is_pointed_out():
     assert "quoted cell from line 2" in read('text,label\n"open,a\nrow,b\n5",a\n' + "more,b\n" * 9).notes[0]
 
@@ -173,6 +197,9 @@ def test_columns_are_chosen_by_name_or_position():
         ("text\na b\nc d\n", {}, "has one column"),
         ('{"text": "a", "label": "x"}\n{"text": "b"\n', {}, "not valid JSON at line 2"),
         ("text,label\né,x\n".encode() + b"\xff,y\n", {}, "not utf-8 at line 3"),
+        (("text,label\né,x\n" + "a,x\n" * 20_000).encode() + b"\xff,y\n", {}, "not utf-8 at line 20003"),
+        ("text,label\nTGA ヘッダーのメモリ,x\n".encode("euc_jp"), {}, "data.encoding=NAME; it may be .*euc_jp"),
+        ("text,label\na café,x\nb\0,y\n".encode("cp1252"), {}, "has a zero byte at line 3"),
         (xlsx([HEADER, *ROWS])[:900], {}, "not a readable xlsx"),
         (parquet(RECORDS)[:-20], {}, "damaged Parquet"),
         (b"\xd0\xcf\x11\xe0", {}, "old or encrypted Excel"),

@@ -87,7 +87,7 @@ def prepare_once(data: TextData, key: Any, tokenise: Callable[[Corpus], dict[str
         return {"targets": vars(_targets(corpus))} | about | tokenise(corpus)
 
     digests = [source.digest() for source in data.sources().values()]
-    prepared = cached("texts-v2", [asdict(data) | {"balance": None}, digests, key], build)
+    prepared = cached("texts-v3", [asdict(data) | {"balance": None}, digests, key], build)
     logger.info("%s", prepared["origin"])
     return prepared
 

@@ -5,41 +5,37 @@ import re
 import unicodedata
 
 from charset_normalizer import from_bytes
+from charset_normalizer.utils import identify_sig_or_bom
 
 from easgd.data.readers.source import Source
 
-BLOCK_BYTES = 2**20
-# UTF-32's marks come first, because its little-endian one begins with UTF-16's.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-# What spreadsheets write by default outside western Europe. Rarer encodings would only attract wrong guesses.
-REGIONAL = ["cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gb18030", "cp949", "cp950", "euc_jp"]
+BLOCK_BYTES = 2**15
+# What spreadsheets write by default. Rarer encodings would only attract wrong guesses.
+CODE_PAGES = [*(f"cp{page}" for page in (*range(1250, 1257), 874, 932, 949, 950)), "gb18030", "euc_jp"]
+USUAL = "cp1252"  # it wins wherever it fits: on text with few accents, the library often prefers a wrong one
+MAX_CHAOS = 0.2  # the library's own limit for what may be text
 
 
 def find_encoding(source: Source, given: str | None) -> str:
-    """An encoding in which the whole file decodes. A guess is noted."""
+    """An encoding in which the whole file decodes: the given one, its mark's or UTF-8, or else a guess, with a note."""
     with source.path.open("rb") as file:
-        head = file.read(4096)
-    marked = next((found for mark, found in MARKS.items() if head.startswith(mark)), None)
-    encoding = given or marked or _unmarked_utf16(head) or "utf-8"
+        head = file.read(BLOCK_BYTES)
+    known = given or (None if head[:4].isascii() else identify_sig_or_bom(head)[0])  # UTF-7's mark is plain text
     try:
-        b"text".decode(encoding, "ignore")
+        b"text".decode(encoding := codecs.lookup(known or "utf-8").name, "ignore")
     except (LookupError, UnicodeError):
-        raise source.error(f"cannot be read: {source.option('encoding', encoding)} is not a text encoding") from None
-    if (fault := _first_fault(source, encoding)) is None:
-        return marked if marked and marked.startswith(codecs.lookup(encoding).name) else encoding
-    line, block = fault
+        raise source.error(f"cannot be read: {source.option('encoding', str(given))} is not a text encoding") from None
+    if not (fault := _first_fault(source, encoding)):
+        return "utf-8-sig" if encoding == "utf-8" else encoding
     advice = source.option("encoding", "NAME")
-    if encoding == "utf-8" and not given and (guess := _guess(block)) and _first_fault(source, guess) is None:
-        example = re.findall(r".{0,15}[^\x00-\x7f].{0,15}", block.decode(guess, "replace"))[0]
-        source.note(f"is not UTF-8 at line {line}, and is read as {guess}: {example!r}. If that is wrong, set {advice}")
-        return guess
-    raise source.error(f"is not {encoding} at line {line}; mend that line, or name the encoding with {advice}")
+    readings = {} if known else _readings(source, head)
+    guess = USUAL if USUAL in readings else next(iter(readings)) if len(readings) == 1 else None
+    if rivals := " or ".join(f"{name} ({example!r})" for name, example in readings.items() if name != guess):
+        advice += f"; it may be {rivals}"
+    if guess is None or (later := _first_fault(source, guess)):
+        raise source.error(f"{later if guess else fault}; mend that line, or name the encoding with {advice}")
+    source.note(f"{fault}, and is read as {guess}: {readings[guess]!r}. If that is wrong, set {advice}")
+    return guess
 
 
 def read_text(source: Source, given: str | None) -> str:
@@ -47,43 +43,44 @@ def read_text(source: Source, given: str | None) -> str:
     return unicodedata.normalize("NFC", source.path.read_text(find_encoding(source, given)))
 
 
-def _unmarked_utf16(head: bytes) -> str | None:
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and 8 * min(even, odd) < max(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _first_fault(source: Source, encoding: str) -> tuple[int, bytes] | None:
-    """The line at which decoding fails, and the bytes around it."""
+def _first_fault(source: Source, encoding: str) -> str | None:
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
     with source.path.open("rb") as file:
         while True:
             block = file.read(BLOCK_BYTES)
             try:
-                text = decoder.decode(block, final=not block)
+                text, zero, _ = decoder.decode(block, final=not block).partition("\0")
             except UnicodeError as error:
-                return line + block.count(b"\n", 0, getattr(error, "start", 0)), block
-            if "\0" in text:
-                line += text.count("\n", 0, text.index("\0"))
-                advice = source.option("encoding", "NAME")
-                raise source.error(
-                    f"has a zero byte at line {line}, so it is not {encoding} text; if it is text, set {advice}"
-                )
-            if not block:
-                return None
+                line += block.count(b"\n", 0, getattr(error, "start", 0))
+                return f"is not {encoding} at line {line}"
             line += text.count("\n")
+            if zero or not block:
+                return f"has a zero byte at line {line}" if zero else None
 
 
-def _guess(block: bytes) -> str | None:
-    text = block.decode("utf-8", "replace")
-    broken = text.count("\ufffd")
-    if len(re.findall(r"[^\x00-\x7f]", text)) - broken >= broken:
-        return None  # UTF-8 with a damaged spot, or two encodings in one file
-    # Western text has its accents one or two at a time, where other scripts have whole words of such bytes.
-    runs = re.findall(rb"[\x80-\xff]+", block)
-    if sum(len(run) for run in runs if len(run) > 2) < sum(map(len, runs)) / 3:
-        # As cp1252 these are signs such as ³ and ¹, which no word has inside it.
-        return "cp1250" if re.search(rb"[a-z][\xb3\xb9\xbf\x9f][a-z]", block) else "cp1252"
-    best = from_bytes(block[: block.rfind(b"\n") + 1 or None], cp_isolation=REGIONAL).best()
-    return best.encoding if best else None
+def _readings(source: Source, head: bytes) -> dict[str, str]:
+    """The encodings that the library finds likeliest, each with an example of the text that it gives."""
+    is_wide = head.count(0) > len(head) / 10  # or any file with one stray zero could pass for Chinese in UTF-16
+    sample, names = (head, ["utf_16_le", "utf_16_be"]) if is_wide else (_lines_beyond_ascii(source), CODE_PAGES)
+    text = sample.decode("utf-8", "replace")
+    if not is_wide and len(re.findall(r"[^\x00-\x7f]", text)) >= 2 * text.count("\ufffd"):
+        return {}  # mostly sound UTF-8, so it is damaged, and any code page would garble the rest
+    # A mean over many chunks with no threshold, or one odd line would rule out the right reading.
+    matches = from_bytes(sample, len(sample) // 600 or 1, threshold=9, cp_isolation=names, preemptive_behaviour=False)
+    limit = MAX_CHAOS if is_wide or text.count("\ufffd") > 4 else 9  # a few bytes are too few to rule anything out
+    fits = {USUAL if USUAL in m.could_be_from_charset else m.encoding: m for m in matches if m.chaos <= limit}
+    return {
+        name: max(re.findall(r"(?s).{1,40}", str(match)), key=lambda part: len(part.encode()) - len(part))
+        for name, match in fits.items()
+        if (match.chaos <= fits[USUAL].chaos if USUAL in fits else not matches[0] < match)
+    }
+
+
+def _lines_beyond_ascii(source: Source) -> bytes:
+    """Only these tell code pages apart, and the first may lie deep in a large file."""
+    sample = b""
+    with source.path.open("rb") as file:
+        while line := file.readline(BLOCK_BYTES):
+            if not line.isascii() and len(sample := sample + line) >= BLOCK_BYTES:
+                return sample.rstrip(bytes(range(0x30, 256))) or sample  # no character spans a byte below 0x30
+    return sample
