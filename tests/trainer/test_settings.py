@@ -38,6 +38,7 @@ from support import runs
         ("+experiment=lstm exchange=server exchange.address=localhost", "must be HOST:PORT"),
         ("+experiment=lstm exchange=server exchange.worker_id=../up", "exchange.worker_id='../up' must be"),
         ("+experiment=lstm seed", "cannot read the settings"),
+        ("+experiment=lstm data.train", "cannot read the settings"),
         ("+experiment=ltsm", "no config named experiment/ltsm; choose from .*lstm"),
         ("experiment=lstm", r"\+experiment=NAME"),
         ("", r"add \+experiment=NAME"),
@@ -70,6 +71,26 @@ def test_a_setting_that_does_not_suit_the_job_is_one_line_before_any_training(tm
 def test_a_value_is_converted_to_its_type_before_its_limits_are_checked():
     config, _ = load(["+experiment=quadratic", "optimizer.lr=1", "train.batch_size='3'", "model.curvatures=[1,'2']"])
     assert repr([config.optimizer.lr, config.train.batch_size, config.model["curvatures"]]) == "[1.0, 3, [1.0, 2.0]]"
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "value"),
+    [
+        ("exchange.address", "[::1]:29600", None),
+        ("++exchange.address", "[2001:db8::7]:29600", None),
+        ("exchange.address", "'[::1]:29600'", "[::1]:29600"),
+        ("data.train", "[2024] tickets.csv", None),
+        ("data.text_column", "{text} (en)", None),
+        ("run.name", "größe, 2", None),
+        ("run.name", "a,b", None),
+        ("run.name", "1e3", "1000.0"),
+        ("eval.metric", "f1/Bed (动物)", None),
+        ("run.dir", "${run.name}/é", "lstm/é"),
+    ],
+)
+def test_an_address_or_a_name_needs_no_quotes_of_hydras(key, typed, value):
+    config, _ = load(["+experiment=lstm", "exchange=server", f"{key}={typed}"])
+    assert config.flat()[key.lstrip("+")] == (value or typed)
 
 
 @dataclass

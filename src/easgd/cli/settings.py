@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast, get_type_hints
 
 from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from hydra.utils import get_object
@@ -28,6 +29,8 @@ TEXT_KEYS = {
     *(f"data.{key}" for key in ("train", "val", "test", "vectors", "text_column", "label_column", "sheet")),
     *(f"data.{key}" for key in ("separator", "label_separator", "positive_label")),
 }
+# Text only if Hydra refuses them. What it accepts must keep its meaning, such as 1000.0 for run.name=1e3.
+NAME_KEYS = {"run.name", "exchange.address", "exchange.worker_id", "eval.metric", "model.name", "data.encoding"}
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout has them at its top.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
@@ -93,11 +96,21 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> DictConfig:
 
 
 def _literal(override: str) -> str:
-    """Names of files, columns and labels are text as typed, where Hydra would parse them or refuse their letters."""
+    """Names and addresses are text as typed, where Hydra would parse them or refuse their letters."""
     key, _, value = override.partition("=")
-    if key not in TEXT_KEYS or value in ("null", "") or value.startswith(("'", '"', "[", "{")) or "${" in value:
+    if value in ("null", "") or key.lstrip("+") not in TEXT_KEYS | NAME_KEYS:
         return override
-    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    is_plain = key in TEXT_KEYS and not value.startswith(("'", '"', "[", "{")) and "${" not in value
+    if is_plain or not _is_one_value(override):
+        return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    return override
+
+
+def _is_one_value(override: str) -> bool:
+    try:
+        return not OverridesParser.create().parse_overrides([override])[0].is_sweep_override()
+    except HydraException:
+        return False
 
 
 def _checked(schema: type[T], values: DictConfig | dict[str, Any], prefix: str) -> T:
