@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import time
+import uuid
 
 import openpyxl
 import pyarrow
@@ -209,6 +210,54 @@ def test_columns_are_chosen_by_name_or_position():
 def test_a_file_that_is_broken_or_ambiguous_is_refused_with_the_cause(content, options, message):
     with pytest.raises(UsageError, match=message):
         read(content, **options)
+
+
+MONTHS = ["janvier", "février", "mars", "avril", "mai", "juin"]
+NO_TEXT = {
+    "date": lambda n: f"2024-03-{n % 15 + 13}",
+    "local date": lambda n: f"{n % 28 + 1}.{n % 12 + 1}.2024 г.",
+    "long date": lambda n: f"Wednesday, September {n % 28 + 1}, 2024",
+    "French date": lambda n: f"le {n % 28 + 1} {MONTHS[n % 6]} 2024",
+    "Japanese date": lambda n: f"2024年{n % 12 + 1}月{n % 28 + 1}日",
+    "timestamp": lambda n: f"2024-03-01T09:{n:02}:00Z",
+    "time": lambda n: f"9:{n:02} pm",
+    "amount": lambda n: f"1 {n:03},50 €",
+    "price": lambda n: f"USD {n}.99",
+    "weight": lambda n: f"{n} kg",
+    "uuid": lambda n: str(uuid.uuid5(uuid.NAMESPACE_OID, str(n))),
+    "order": lambda n: f"Order #{1000 + n}",
+    "code": lambda n: f"SKU-{chr(65 + n % 26)}{chr(65 + n // 26)}",
+    "phone": lambda n: f"+44 (20) 7946 {n:04}",
+    "email": lambda n: f"{chr(97 + n % 26)}nn.{chr(97 + n // 26)}ee@example.com",
+    "link": lambda n: f"https://example.com/{chr(97 + n % 26)}/{chr(97 + n // 26)}",
+    "status": lambda n: ["open", "in progress", "closed"][n % 3],
+    "document": lambda n: f"INV-{n:05}",
+}
+
+
+@pytest.mark.parametrize("name", NO_TEXT)
+def test_a_column_of_values_is_the_text_only_if_the_user_says_so(name):
+    content = delimited([["id", name, "label"], *([n, NO_TEXT[name](n), "ab"[n % 2]] for n in range(40))])
+    with pytest.raises(UsageError, match=rf"no text: .*0 \('id'\), 1 \('{name}'\), 2 \('label'\).*data.text_column"):
+        read(content)
+    assert read(content, text_column=name).texts["train"][0] == NO_TEXT[name](0)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{word}",
+        "I paid {n}.50 for {word} on 3 March",
+        "{word} {n} 128GB",
+        "WHERE IS MY {WORD}",
+        "我买了{n}个苹果但是还没有收到货",
+    ],
+)
+def test_short_texts_and_texts_with_numbers_are_still_texts(text):
+    words = [f"{chr(97 + n % 26)}{chr(97 + n // 26)}ple" for n in range(40)]
+    texts = [text.format(n=n, word=word, WORD=word.upper()) for n, word in enumerate(words)]
+    content = delimited([["id", "entry", "label"], *([n, cell, "ab"[n % 2]] for n, cell in enumerate(texts))])
+    assert read(content).texts["train"] == texts
 
 
 def test_whatever_is_left_out_is_said():

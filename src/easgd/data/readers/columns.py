@@ -5,6 +5,7 @@ from statistics import mean
 
 from easgd.data.readers.names import LABEL_NAMES, TEXT_NAMES, is_number, plain
 from easgd.data.readers.table import Table
+from easgd.data.readers.values import are_categories, are_values
 from easgd.util.errors import UsageError
 
 Choice = str | int | None
@@ -37,7 +38,9 @@ def find_text_column(table: Table, choice: Choice, usual: str | None = None, tak
     if (found := _by_name(table, "text_column", (plain(usual),) if usual else (), taken)) is not None:
         return found
     if (found := _by_name(table, "text_column", TEXT_NAMES, taken)) is not None:
-        return found
+        # Any other of these names, such as "document", may as well stand above numbers.
+        is_named = table.names and plain(table.names[found]) == TEXT_NAMES[0]
+        return found if is_named else _if_text(table, found, has_rivals=False)
     columns = [column for column in _filled_columns(table) if column != taken]
     if taken is not None and table.names and any(plain(name) == TEXT_NAMES[0] for name in table.names):
         raise table.source.error("has nothing in its text column; a workbook's formulas need their values saved")
@@ -46,7 +49,20 @@ def find_text_column(table: Table, choice: Choice, usual: str | None = None, tak
     for narrows in (_reads_as_prose, lambda cells: not _repeats(cells)):
         columns = [column for column in columns if narrows(_cells(table, column))] or columns
     lengths = {column: mean(map(len, _cells(table, column))) for column in columns}
-    return _only(table, "text_column", [column for column in columns if 2 * lengths[column] > max(lengths.values())])
+    found = _only(table, "text_column", [column for column in columns if 2 * lengths[column] > max(lengths.values())])
+    return _if_text(table, found, has_rivals=table.width > 2)
+
+
+def _if_text(table: Table, column: int, has_rivals: bool) -> int:
+    """A model would train on dates or ids without complaint, so the best of such columns is not good enough."""
+    cells = _cells(table, column)
+    if table.width == 1 or not cells or not (are_values(cells) or (has_rivals and are_categories(cells))):
+        return column
+    advice = table.source.option("text_column", "NAME_OR_POSITION")
+    raise table.source.error(
+        f"seems to have no text: the likeliest column, {describe_column(table, column)}, holds values such as "
+        f"{cells[0][:40]!r}. If one of {_describe_all(table)} is the text, name it with {advice}"
+    )
 
 
 def _chosen(table: Table, option: str, choice: Choice) -> int | None:
@@ -59,7 +75,7 @@ def _chosen(table: Table, option: str, choice: Choice) -> int | None:
             return _only(table, option, found)
     if str(choice).removeprefix("-").isdecimal() and -table.width <= int(choice) < table.width:
         return int(choice) % table.width
-    every = ", ".join(describe_column(table, column) for column in range(min(table.width, 30)))
+    every = _describe_all(table)
     raise table.source.error(f"has no column for {table.source.option(option, str(choice))}; its columns are {every}")
 
 
@@ -95,6 +111,10 @@ def describe_column(table: Table, column: int) -> str:
         if table.names and table.names[column]
         else f"{column} (as in {example!r})"
     )
+
+
+def _describe_all(table: Table) -> str:
+    return ", ".join(describe_column(table, column) for column in range(min(table.width, 30)))
 
 
 def _cells(table: Table, column: int) -> list[str]:
