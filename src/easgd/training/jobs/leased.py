@@ -56,11 +56,11 @@ class _Membership:
 
     def state_dict(self) -> dict[str, Any]:
         resume_info = self._session.resume_info()
-        return {"resume_info": msgspec.to_builtins(resume_info), "saved_at": time.time()} if resume_info else {}
+        return {"past": msgspec.to_builtins(resume_info), "saved_at": time.time()} if resume_info else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        away = state["resume_info"]["seconds_away"] + max(0.0, time.time() - state["saved_at"])
-        self._session.remember(msgspec.convert(state["resume_info"] | {"seconds_away": away}, m.ResumeInfo))
+        away = state["past"]["seconds_away"] + max(0.0, time.time() - state["saved_at"])
+        self._session.remember(msgspec.convert(state["past"] | {"seconds_away": away}, m.ResumeInfo))
 
 
 class LeasedJob:
