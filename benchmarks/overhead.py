@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import easgd
 from benchmarks.lab import REPOSITORY, Lab, isolate, keep_figures
-from easgd.train import load
+from easgd.cli.settings import load
 from easgd.training.worker import Worker
 
 MODULE = "benchmarks.overhead"

@@ -18,6 +18,9 @@ easgd:
   beta: null # how far the center moves to the workers' mean; if null, alpha * workers or 0.9, or 1 when delayed
   delay: null # delayed rule only: steps from a snapshot to its pull; tau if null
   center_momentum: 0.0 # delayed rule only
+  fragments: 1 # parts of the model that are exchanged in turn, each once a period; or auto
+  offload: null # on a GPU, keep the elastic state in host memory; if null, only where it is large
+  buffers: [] # patterns for the names of buffers that learn, such as a codebook, which then travel like weights
 
 optimizer:
   name: adamw # sgd, eamsgd (the paper's momentum) or adamw

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from easgd.cli.settings import load
 from easgd.tasks import Task
-from easgd.train import load
 from easgd.training.config import Config
 from easgd.training.worker import Worker
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from easgd.cli.command import exit_code, new_parser, print_error
 from easgd.cli.console import log_to_console
-from easgd.cli.settings import load
+from easgd.cli.upgrade import RunSettings
 from easgd.training.launch import Launch
 from easgd.training.run import run
 
@@ -45,11 +45,12 @@ def main() -> int:
     log_to_console(leads_node=launch.local_rank == 0)
 
     def train() -> int:
-        config, build_task = load(arguments.overrides, arguments.config_dir)
+        settings = RunSettings(arguments.overrides, arguments.config_dir)
+        config, build_task = settings.on_this_node()
         if arguments.cfg:
             print(config.to_yaml(), end="")
             return 0
-        return run(config, build_task, launch)
+        return run(config, build_task, launch, settings.of_the_job)
 
     try:
         return exit_code(train, lambda error: _report(error, launch))

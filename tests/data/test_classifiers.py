@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from easgd.cli.settings import load
 from easgd.data.tokens import UNKNOWN, train_tokenizer
 from easgd.tasks.classification import classification_totals, per_label_metrics
 from easgd.tasks.models.convnet import augment
-from easgd.train import load
 from easgd.util.errors import UsageError
 from support import runs
 from support.processes import command

@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from easgd.cli.settings import load
 from easgd.data import corpus as corpus_module
 from easgd.data.corpus import TextData, read_corpus
 from easgd.data.labels import stratified_split
-from easgd.train import load
 from easgd.util.errors import UsageError
 from support.processes import scratch_folder
 

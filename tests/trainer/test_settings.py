@@ -30,6 +30,8 @@ from support import runs
         ("+experiment=lstm data.label_separator=''", "data.label_separator='' must be at least one character"),
         ("+experiment=cifar model.channels=[8,0]", r"model.channels=\[8, 0\] must be positive numbers"),
         ("+experiment=lstm optimizer.name=sgdw", "optimizer.name=sgdw must be one of sgd, eamsgd, adamw"),
+        ("+experiment=lstm easgd.fragments=0", "easgd.fragments=0 must be a whole number of at least 1, or auto"),
+        ("+experiment=lstm easgd.fragments=many", "easgd.fragments=many must be a whole number"),
         ("+experiment=lstm backend=gpu", "backend=gpu must be one of auto, cpu, cuda"),
         ("+experiment=lstm exchange=gossip", "no config named exchange/gossip; choose from allreduce"),
         ("+experiment=lstm +task.colour=red", "colour"),
@@ -124,6 +126,8 @@ def test_the_default_folder_changes_with_the_result_and_with_nothing_else():
 
     assert folder().match("outputs/lstm-????????")
     assert folder() == folder("checkpoint.every_steps=7", "backend=cpu", "log.every_steps=3", "exchange.timeout=9")
+    assert folder() == folder("easgd.offload=true") == folder("easgd.fragments=1", "easgd.buffers=[]")
+    assert len({folder(), folder("easgd.fragments=auto"), folder("easgd.buffers=[*.codebook]")}) == 3
     assert len({folder(), folder("seed=1"), folder("easgd.tau=3"), folder("model.hidden_size=3")}) == 4
 
 

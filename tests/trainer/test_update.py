@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from easgd.train import load
+from easgd.cli.settings import load
 from easgd.training.config import GradientConfig, ScheduleConfig
 from easgd.training.update import GradientShaper, rate_factor
 from easgd.training.worker import Worker

@@ -4,9 +4,12 @@ import difflib
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar, cast, get_type_hints
 
 from hydra import compose, initialize_config_dir
@@ -19,6 +22,7 @@ from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
 from easgd.tasks import Task
 from easgd.training.config import Config
+from easgd.training.history import EARLIER_DEFAULTS
 from easgd.util.errors import UsageError
 from easgd.util.limits import check_limits
 
@@ -36,10 +40,17 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
 
 
-def load(overrides: Sequence[str], config_dir: Path | None = None) -> tuple[Config, Callable[[], Task]]:
-    """Compose and check the settings. The task comes back unbuilt, because reading its data takes time."""
-    tree = _compose(overrides, config_dir)
-    config = _checked(Config, tree, "")
+def load(
+    overrides: Sequence[str], config_dir: Path | None = None, generation: int | None = None
+) -> tuple[Config, Callable[[], Task]]:
+    """Compose and check the settings. The task comes back unbuilt, because reading its data takes time.
+
+    The defaults are this release's, or those of an earlier `generation`.
+    """
+    generation = len(EARLIER_DEFAULTS) if generation is None else generation
+    with _configs_of(generation) as configs:
+        config = _checked(Config, _compose(configs, overrides, config_dir), "")
+    config.generation = generation
     arguments = dict(config.task)
     if not (target := arguments.pop("_target_", None)):
         known = ", ".join(sorted(path.stem for path in (CONFIGS / "experiment").glob("*.yaml")))
@@ -67,12 +78,28 @@ def load(overrides: Sequence[str], config_dir: Path | None = None) -> tuple[Conf
     return config, lambda: cast(Task, task_class(**arguments))
 
 
-def _compose(overrides: Sequence[str], config_dir: Path | None) -> DictConfig:
+@contextmanager
+def _configs_of(generation: int) -> Iterator[Path]:
+    """Earlier defaults go into a copy of the files, so that experiments and the command override them as ever."""
+    if generation == len(EARLIER_DEFAULTS):
+        yield CONFIGS
+        return
+    with TemporaryDirectory() as folder:
+        copy = Path(shutil.copytree(CONFIGS, Path(folder, "configs"), copy_function=shutil.copyfile))
+        for name, values in (item for release in reversed(EARLIER_DEFAULTS[generation:]) for item in release.items()):
+            tree, header = OmegaConf.load(copy / name), "# @package _global_\n" * name.startswith("experiment/")
+            for key, value in values.items():
+                OmegaConf.update(tree, key.removeprefix(f"{Path(name).parent}."), value, merge=False)
+            (copy / name).write_text(header + OmegaConf.to_yaml(tree), "utf-8")
+        yield copy
+
+
+def _compose(configs: Path, overrides: Sequence[str], config_dir: Path | None) -> DictConfig:
     if config_dir is not None and not config_dir.is_dir():
         raise UsageError(f"--config-dir {config_dir} is not a folder")
     overrides = list(map(_literal, overrides))
     search = [f"hydra.searchpath=[{json.dumps(f'file://{config_dir.resolve()}')}]"] if config_dir else []
-    with initialize_config_dir(str(CONFIGS), version_base="1.3"):
+    with initialize_config_dir(str(configs), version_base="1.3"):
         try:
             tree = compose("config", [*overrides, *search], return_hydra_config=True)
         except MissingConfigException as error:

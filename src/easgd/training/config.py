@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,9 +17,14 @@ from easgd.core.rule import choose_coupling
 from easgd.exchange.client.connector import check_worker_id
 from easgd.protocol.security import Address
 from easgd.server.members import Limits
+from easgd.training.history import ADDED_KEYS
 from easgd.util.checks import require
 from easgd.util.errors import UsageError
 from easgd.util.limits import BelowOne, Count, NotNegative, Positive, one_of
+
+logger = logging.getLogger("easgd")
+
+Fragments = Annotated[Count | Annotated[str, one_of("auto")], Meta(description="a whole number of at least 1, or auto")]
 
 
 @dataclass
@@ -52,6 +58,9 @@ class ElasticConfig:
     rule: str
     delay: int | None
     center_momentum: float
+    fragments: Fragments
+    offload: bool | None
+    buffers: Annotated[list[str], Meta(description="a list of patterns")]
 
     def __post_init__(self) -> None:
         self.check(workers=None)
@@ -128,7 +137,7 @@ class LogConfig:
 
 
 # These say where and how a run happens, and leave its result alone.
-_CIRCUMSTANCES = ("run.", "backend", "checkpoint.", "log.", "eval.batch_size", "exchange.")
+_CIRCUMSTANCES = ("run.", "backend", "checkpoint.", "log.", "eval.batch_size", "exchange.", "easgd.offload")
 # A checkpoint makes no sense under another value of these.
 _IDENTITY = ("model.", "optimizer.name", "train.batch_size", "exchange.kind")
 
@@ -151,14 +160,26 @@ class Config:
     model: dict[str, Any]
     data: dict[str, Any]
 
+    def __post_init__(self) -> None:
+        # These are no settings. They tell which release's defaults are in force; see history.py.
+        self.generation = 0
+        self.kept_defaults: dict[str, Any] = {}
+
     def flat(self) -> dict[str, Any]:
-        return dict(_flatten(asdict(self)))
+        return dict(flatten(asdict(self)))
 
     def result_settings(self) -> dict[str, Any]:
         return {k: v for k, v in self.flat().items() if k in _IDENTITY or not k.startswith(_CIRCUMSTANCES)}
 
     def identity_settings(self) -> dict[str, Any]:
         return {key: value for key, value in self.flat().items() if key.startswith(_IDENTITY)}
+
+    def added_keys(self) -> dict[str, Any]:
+        return ADDED_KEYS["every task"] | ADDED_KEYS.get(self.task["_target_"], {})
+
+    def log_kept_defaults(self) -> None:
+        for key, value in self.kept_defaults.items():
+            logger.info("This run keeps %s=%s, the default when it began", key, json.dumps(value).strip('"'))
 
     def to_yaml(self) -> str:
         return OmegaConf.to_yaml(asdict(self))
@@ -167,13 +188,17 @@ class Config:
         """By default the same on every rank and after every restart, and new when the result would be."""
         if self.run.dir:
             return Path(self.run.dir).expanduser()
-        digest = hashlib.sha256(json.dumps(self.result_settings(), sort_keys=True).encode()).hexdigest()
+        added = self.added_keys()
+        hashed = {key: value for key, value in self.result_settings().items() if (key, value) not in added.items()}
+        if self.generation:  # or a new run that asks for an earlier default would pass for that release's plain run
+            hashed["generation"] = self.generation
+        digest = hashlib.sha256(json.dumps(hashed, sort_keys=True).encode()).hexdigest()
         return Path("outputs") / f"{self.run.name}-{digest[:8]}"
 
 
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

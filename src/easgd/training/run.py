@@ -27,9 +27,10 @@ logger = logging.getLogger("easgd")
 
 # Long enough for the workers of a launcher that was just killed to notice, save and exit.
 LOCK_WAIT_SECONDS = 5.0
+Agreement = Callable[[RankGroup], tuple[Config, Callable[[], Task]]]
 
 
-def run(config: Config, build_task: Callable[[], Task], launch: Launch) -> int:
+def run(config: Config, build_task: Callable[[], Task], launch: Launch, agree: Agreement) -> int:
     """Train, and return the exit code."""
     exchange, folder = config.exchange, config.run_dir()
     if exchange.kind == "allreduce":
@@ -41,10 +42,14 @@ def run(config: Config, build_task: Callable[[], Task], launch: Launch) -> int:
     if exchange.address:
         return run_dialling(worker, folder, progress)
     ranks = join_job(launch, exchange.timeout)
+    config, build_task = agree(ranks)
+    if config is not worker.config:  # another node has the run, which began with other defaults
+        exchange, folder, worker = config.exchange, config.run_dir(), Worker(config, build_task(), device, worker.name)
     _check_same_job(worker, ranks)
     lock = on_every_rank(ranks, "locking run.dir", lambda: lock_folder(folder, worker.name, LOCK_WAIT_SECONDS))
     try:
         log_to_file(folder / "logs" / f"rank-{launch.rank}.log")
+        config.log_kept_defaults()
         group = exchange_group(ranks, device) if exchange.kind == "allreduce" else None
         how = f"{device.type}, {exchange.kind} over {'NCCL' if group else 'Gloo'}, tau={config.easgd.tau}"
         logger.info(

@@ -80,6 +80,7 @@ def run_dialling(worker: Worker, folder: Path, progress: Progress) -> int:
         worker.reseed()
         own = folder / "workers" / worker.name
         log_to_file(own / "logs" / "worker.log")
+        worker.config.log_kept_defaults()
         client = ClientThread(Session(link, worker.name, exchange.timeout))
         cleanup.callback(client.close)
         job = LeasedJob(worker, client, own / "checkpoints", progress)

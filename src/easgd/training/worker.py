@@ -77,7 +77,8 @@ class Worker:
 
     def couple(self, **connector: Any) -> None:
         """Tie the local optimizer to a center. `connector` is how `ElasticOptimizer` reaches it."""
-        self.optimizer = TrainerOptimizer(self.local, **vars(self.config.easgd), model=self.model, **connector)
+        known = {k: v for k, v in vars(self.config.easgd).items() if k not in ("fragments", "offload", "buffers")}
+        self.optimizer = TrainerOptimizer(self.local, **known, model=self.model, **connector)
         self.states.register("optimizer", self.optimizer)
         if every := self.config.log.paths_every_steps:
             limit = f"null for a model of more than {MAX_RECORDED_WEIGHTS:,} weights"
@@ -173,7 +174,7 @@ class Worker:
         """Resume from this worker's own state, or start from the center in another worker's."""
         # The settings in force are the command's, not the checkpoint's.
         for key, value in self.config.result_settings().items():
-            if (earlier := state["settings"].get(key, value)) != value:
+            if (earlier := (self.config.added_keys() | state["settings"]).get(key, value)) != value:
                 logger.warning("%s is %s from here on; up to step %d it was %s", key, value, state["step"], earlier)
         optimizer = state["optimizer"] | {"param_groups": self.local.state_dict()["param_groups"]}
         if not own:

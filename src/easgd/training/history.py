@@ -1,0 +1,16 @@
+"""How the settings have changed since the first release, so that a run begun by any release still resumes.
+
+`tests/trainer/test_upgrade.py` fails for a change that is missing here. `docs/trainer.md` says how to record one.
+"""
+
+from typing import Any
+
+# Each new key, with the value that does what earlier releases did. At that value it stays out of run.dir's hash.
+# A task's `model.` and `data.` keys go under its `_target_`, since another task may have a key of the same name.
+ADDED_KEYS: dict[str, dict[str, Any]] = {
+    "every task": {"easgd.fragments": 1, "easgd.offload": None, "easgd.buffers": []},
+}
+
+# For each release that changed defaults, the oldest first: the files in configs/, and the values that they had before.
+# Such as {"experiment/lstm.yaml": {"easgd.rule": "delayed"}}. Entry N restores generation N of the defaults.
+EARLIER_DEFAULTS: list[dict[str, dict[str, Any]]] = []
