@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import time
+import uuid
 
 import openpyxl
 import pyarrow
@@ -12,10 +13,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from easgd.cli.settings import load
 from easgd.data import corpus as corpus_module
 from easgd.data.corpus import TextData, read_corpus
 from easgd.data.labels import stratified_split
-from easgd.train import load
 from easgd.util.errors import UsageError
 from support.processes import scratch_folder
 
@@ -114,6 +115,30 @@ def test_a_regional_encoding_is_guessed_aloud(text, encoding):
     assert corpus.texts["train"][0] == text and f"is read as {encoding}" in corpus.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("la città è più bella", "cp1252"),
+        ("não há cartões novos", "cp1252"),
+        ("it’s £5", "cp1252"),
+        ("πού είναι η νέα μου κάρτα", "cp1253"),
+        ("我的新卡在哪里，我已经等了一个星期", "gb18030"),
+        ("새 카드는 어디에 있습니까", "cp949"),
+    ],
+)
+def test_an_encoding_is_found_from_one_line_deep_in_a_file(text, encoding):
+    corpus = read(delimited([HEADER, *[["where is my new card", "a"]] * 3000, [text, "a"]]).encode(encoding))
+    assert corpus.texts["train"][-1] == text
+    assert f"line 3002, and is read as {encoding}" in corpus.notes[0] and "data.encoding=NAME" in corpus.notes[0]
+
+
+def test_a_guess_between_close_code_pages_shows_the_other_reading_and_can_be_overruled():
+    content = delimited([HEADER, ["moje nová karta nepřišla", "a"]]).encode("cp1250")
+    assert "it may be cp1250 ('moje nová karta nepřišla" in read(content).notes[0]
+    corpus = read(content, encoding="cp1250")
+    assert corpus.texts["train"] == ["moje nová karta nepřišla"] and not corpus.notes
+
+
 def test_valid_csv_that_may_have_swallowed_rows_is_pointed_out():
     assert "quoted cell from line 2" in read('text,label\n"open,a\nrow,b\n5",a\n' + "more,b\n" * 9).notes[0]
 
@@ -173,6 +198,9 @@ def test_columns_are_chosen_by_name_or_position():
         ("text\na b\nc d\n", {}, "has one column"),
         ('{"text": "a", "label": "x"}\n{"text": "b"\n', {}, "not valid JSON at line 2"),
         ("text,label\né,x\n".encode() + b"\xff,y\n", {}, "not utf-8 at line 3"),
+        (("text,label\né,x\n" + "a,x\n" * 20_000).encode() + b"\xff,y\n", {}, "not utf-8 at line 20003"),
+        ("text,label\nTGA ヘッダーのメモリ,x\n".encode("euc_jp"), {}, "data.encoding=NAME; it may be .*euc_jp"),
+        ("text,label\na café,x\nb\0,y\n".encode("cp1252"), {}, "has a zero byte at line 3"),
         (xlsx([HEADER, *ROWS])[:900], {}, "not a readable xlsx"),
         (parquet(RECORDS)[:-20], {}, "damaged Parquet"),
         (b"\xd0\xcf\x11\xe0", {}, "old or encrypted Excel"),
@@ -182,6 +210,54 @@ def test_columns_are_chosen_by_name_or_position():
 def test_a_file_that_is_broken_or_ambiguous_is_refused_with_the_cause(content, options, message):
     with pytest.raises(UsageError, match=message):
         read(content, **options)
+
+
+MONTHS = ["janvier", "février", "mars", "avril", "mai", "juin"]
+NO_TEXT = {
+    "date": lambda n: f"2024-03-{n % 15 + 13}",
+    "local date": lambda n: f"{n % 28 + 1}.{n % 12 + 1}.2024 г.",
+    "long date": lambda n: f"Wednesday, September {n % 28 + 1}, 2024",
+    "French date": lambda n: f"le {n % 28 + 1} {MONTHS[n % 6]} 2024",
+    "Japanese date": lambda n: f"2024年{n % 12 + 1}月{n % 28 + 1}日",
+    "timestamp": lambda n: f"2024-03-01T09:{n:02}:00Z",
+    "time": lambda n: f"9:{n:02} pm",
+    "amount": lambda n: f"1 {n:03},50 €",
+    "price": lambda n: f"USD {n}.99",
+    "weight": lambda n: f"{n} kg",
+    "uuid": lambda n: str(uuid.uuid5(uuid.NAMESPACE_OID, str(n))),
+    "order": lambda n: f"Order #{1000 + n}",
+    "code": lambda n: f"SKU-{chr(65 + n % 26)}{chr(65 + n // 26)}",
+    "phone": lambda n: f"+44 (20) 7946 {n:04}",
+    "email": lambda n: f"{chr(97 + n % 26)}nn.{chr(97 + n // 26)}ee@example.com",
+    "link": lambda n: f"https://example.com/{chr(97 + n % 26)}/{chr(97 + n // 26)}",
+    "status": lambda n: ["open", "in progress", "closed"][n % 3],
+    "document": lambda n: f"INV-{n:05}",
+}
+
+
+@pytest.mark.parametrize("name", NO_TEXT)
+def test_a_column_of_values_is_the_text_only_if_the_user_says_so(name):
+    content = delimited([["id", name, "label"], *([n, NO_TEXT[name](n), "ab"[n % 2]] for n in range(40))])
+    with pytest.raises(UsageError, match=rf"no text: .*0 \('id'\), 1 \('{name}'\), 2 \('label'\).*data.text_column"):
+        read(content)
+    assert read(content, text_column=name).texts["train"][0] == NO_TEXT[name](0)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{word}",
+        "I paid {n}.50 for {word} on 3 March",
+        "{word} {n} 128GB",
+        "WHERE IS MY {WORD}",
+        "我买了{n}个苹果但是还没有收到货",
+    ],
+)
+def test_short_texts_and_texts_with_numbers_are_still_texts(text):
+    words = [f"{chr(97 + n % 26)}{chr(97 + n // 26)}ple" for n in range(40)]
+    texts = [text.format(n=n, word=word, WORD=word.upper()) for n, word in enumerate(words)]
+    content = delimited([["id", "entry", "label"], *([n, cell, "ab"[n % 2]] for n, cell in enumerate(texts))])
+    assert read(content).texts["train"] == texts
 
 
 def test_whatever_is_left_out_is_said():

@@ -122,7 +122,7 @@ class Layout:
         self.size = self._offsets[-1]
 
     def refresh(self) -> None:
-        """Follow buffers that were replaced, and refuse a tensor whose shape has changed. Cheap enough for each step."""
+        """Follow buffers that were replaced, and refuse a tensor whose shape has changed."""
         for name, module, attribute in self._slots:
             if (buffer := getattr(module, attribute)) is not self.named[name]:
                 if buffer is None:

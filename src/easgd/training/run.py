@@ -28,10 +28,10 @@ logger = logging.getLogger("easgd")
 
 # Long enough for the workers of a launcher that was just killed to notice, save and exit.
 LOCK_WAIT_SECONDS = 5.0
-TRIAL_ROWS = 16
+Agreement = Callable[[RankGroup], tuple[Config, Callable[[], Task]]]
 
 
-def run(config: Config, build_task: Callable[[], Task], launch: Launch) -> int:
+def run(config: Config, build_task: Callable[[], Task], launch: Launch, agree: Agreement) -> int:
     """Train, and return the exit code."""
     exchange, folder = config.exchange, config.run_dir()
     if exchange.kind == "allreduce":
@@ -43,10 +43,15 @@ def run(config: Config, build_task: Callable[[], Task], launch: Launch) -> int:
     if exchange.address:
         return run_dialling(worker, folder, progress)
     ranks = join_job(launch, exchange.timeout)
+    config, build_task = agree(ranks)
+    if config is not worker.config:  # another node has the run, which began with other defaults
+        exchange, folder, worker = config.exchange, config.run_dir(), Worker(config, build_task(), device, worker.name)
+        _try_an_evaluation(worker)
     _check_same_job(worker, ranks)
     lock = on_every_rank(ranks, "locking run.dir", lambda: lock_folder(folder, worker.name, LOCK_WAIT_SECONDS))
     try:
         log_to_file(folder / "logs" / f"rank-{launch.rank}.log")
+        config.log_kept_defaults()
         group = exchange_group(ranks, device) if exchange.kind == "allreduce" else None
         how = f"{device.type}, {exchange.kind} over {'NCCL' if group else 'Gloo'}, tau={config.easgd.tau}"
         logger.info(
@@ -75,10 +80,11 @@ def _run_lockstep(worker: Worker, ranks: RankGroup, progress: Progress) -> int:
 
 
 def _try_an_evaluation(worker: Worker) -> None:
-    """On a few rows now, so that a wrong metric name does not wait for the first epoch to show."""
+    """On two rows now, so that a wrong metric name does not wait for the first epoch to show."""
     split: Split = "val" if worker.task.size("val") else "test"
-    if rows := min(TRIAL_ROWS, worker.task.size(split)):
-        metrics = worker.metrics(worker.measure(worker.layout.flatten(), split, torch.arange(rows)), rows)
+    if rows := min(2, worker.task.size(split)):
+        with torch.random.fork_rng(devices=[], enabled=split == "test"):  # released runs drew nothing for that split
+            metrics = worker.metrics(worker.measure(worker.layout.flatten(), split, torch.arange(rows)), rows)
         if split == "val":
             require_one_of("eval.metric", worker.config.eval.metric, list(metrics))
         # One digit, so that it is the same on every device.

@@ -87,7 +87,7 @@ class Worker:
         self._scaler = torch.GradScaler(
             device.type, enabled=needs_loss_scaling(config.train.precision, self.model, device)
         )
-        self.layout = Layout(named_parameters(self.local.param_groups, self.model), self.model)
+        self.layout = Layout(named_parameters(self.local.param_groups, self.model), self.model, config.easgd.buffers)
         self.learning_rate = config.optimizer.lr
         self.recorder: Recorder | None = None
         self.untrained_loss: float | None = None
@@ -205,7 +205,7 @@ class Worker:
         """Resume from this worker's own state, or start from the center in another worker's."""
         # The settings in force are the command's, not the checkpoint's.
         for key, value in self.config.result_settings().items():
-            if (earlier := state["settings"].get(key, value)) != value:
+            if (earlier := (self.config.added_keys() | state["settings"]).get(key, value)) != value:
                 logger.warning("%s is %s from here on; up to step %d it was %s", key, value, state["step"], earlier)
         optimizer = state["optimizer"] | {"param_groups": self.local.state_dict()["param_groups"]}
         if not own:
