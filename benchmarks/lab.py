@@ -71,6 +71,13 @@ class Host:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
                 raise OSError(ctypes.get_errno(), "cannot enter the host's namespace")
 
+    def shape(self, down: float | None, up: float | None) -> None:
+        """Megabits a second towards this host and from it. None lifts the limit."""
+        for prefix, device, megabits in (("", f"v{self.holder}", down), (" ".join(self.prefix), "eth0", up)):
+            burst = 128 if (megabits or 0) >= 100 else 16  # kilobytes that pass at once, unshaped
+            shaping = f"tbf rate {int(1000 * megabits)}kbit burst {burst}kb latency 100ms" if megabits else "pfifo"
+            shell(f"{prefix} tc qdisc replace dev {device} root {shaping}")
+
     def plug(self, connected: bool) -> None:
         """Unplugged, its packets vanish, and neither side is told."""
         shell(f"ip link set v{self.holder} {'master hub' if connected else 'nomaster'}")
@@ -127,9 +134,7 @@ class Lab:
         for command in (f"address add {host.address}/24 dev eth0", "link set eth0 up", "link set lo up"):
             shell(f"{' '.join(host.prefix)} ip {command}")
         if megabits:
-            shaping = f"root tbf rate {megabits}mbit burst 128kb latency 100ms"
-            shell(f"tc qdisc add dev v{holder} {shaping}")
-            shell(f"{' '.join(host.prefix)} tc qdisc add dev eth0 {shaping}")
+            host.shape(megabits, megabits)
         return host
 
 

@@ -3,10 +3,16 @@
 import argparse
 import shutil
 
-from benchmarks.faults import chaos, churn, load
+from benchmarks.faults import chaos, churn, load, simulated, slow_links
 from benchmarks.lab import REPOSITORY, isolate, keep_figures
 
-PARTS = {"churn": churn.run, "chaos": chaos.run, "load": load.run}
+PARTS = {
+    "churn": churn.run,
+    "slow_links": slow_links.run,
+    "chaos": chaos.run,
+    "simulated": simulated.run,
+    "load": load.run,
+}
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
-"""A job of one epoch on four hosts, through 100 seeded faults. It must end, finite, with every sample trained on."""
+"""A job on four hosts, through seeded faults. It must end with every sample trained on, at a calm run's loss."""
 
 import importlib
-import json
 import multiprocessing
 import os
 import random
@@ -15,12 +14,12 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
-
-from benchmarks.faults.padded import read_log, worker_arguments
+from benchmarks.faults.padded import outcome, read_log, worker_arguments
 from benchmarks.lab import HUB, Host, Lab, wait_until
+from easgd.util.files import write_text
 
-WORKERS, FAULTS, ROWS = 4, 100, 64_000
+WORKERS, FAULTS, ROWS = 4, 150, 112_000
+KINDS = {"kill": 3, "freeze": 3, "partition": 3, "slow link": 3, "center kill": 1, "divergence": 1}
 SECONDS_BETWEEN_FAULTS = 1.2
 # Shorter than the defaults, so that faults of a few seconds land on both sides of each.
 CENTER_FLAGS = ["--lost-after", "2", "--absence", "4", "--snapshot-every", "1"]
@@ -49,11 +48,17 @@ class Cluster:
         self.center = self._start_center()
         self.workers = [self._start_worker(slot) for slot in range(WORKERS)]
 
-    def inflict(self, fault: str, slot: int) -> Callable[[], None]:
+    def inflict(self, fault: str, slot: int, chance: random.Random) -> Callable[[], None]:
         """Returns what ends the fault."""
         if fault == "partition":
             self._hosts[slot].plug(False)
             return lambda: self._hosts[slot].plug(True)
+        if fault == "slow link":
+            self._hosts[slot].shape(*[chance.uniform(0.2, 2)] * 2)
+            return lambda: self._hosts[slot].shape(None, None)
+        if fault == "divergence":
+            write_text(self._lab.folder / f"steps-{slot}.poison", chance.choice(["nan", "1e4"]))
+            return lambda: None
         process = self.center if fault == "center kill" else self.workers[slot]
         if not process.is_alive() or process.pid is None:
             raise RuntimeError(f"{process.name} ended by itself, with code {process.exitcode}; see {self._lab.folder}")
@@ -84,38 +89,29 @@ class Cluster:
 
 
 def run(folder: Path) -> dict[str, Any]:
+    return run_with(FAULTS, folder / "faults") | {"calm": run_with(0, folder / "calm")}
+
+
+def run_with(faults: int, folder: Path) -> dict[str, Any]:
     chance, inflicted = random.Random(0), Counter[str]()
     with Lab(folder) as lab:
         cluster = Cluster(lab)
         wait_until(lambda: all(read_log(folder / f"steps-{slot}") for slot in range(WORKERS)), "the workers to start")
         began = next_fault = time.monotonic()
         cures: dict[int | str, tuple[float, Callable[[], None]]] = {}  # faults overlap, one for each victim
-        while inflicted.total() < FAULTS or cures:
+        while inflicted.total() < faults or cures:
             time.sleep(0.05)
             for victim in [victim for victim, (due, _) in cures.items() if due <= time.monotonic()]:
                 cures.pop(victim)[1]()
-            if inflicted.total() < FAULTS and time.monotonic() >= next_fault:
-                fault = chance.choices(["kill", "freeze", "partition", "center kill"], [3, 3, 3, 1])[0]
+            if inflicted.total() < faults and time.monotonic() >= next_fault:
+                fault = chance.choices(list(KINDS), list(KINDS.values()))[0]
                 slot, seconds = chance.randrange(WORKERS), chance.uniform(0, LONGEST_FAULT_SECONDS)
                 if (victim := "center" if fault == "center kill" else slot) not in cures:
-                    cures[victim] = time.monotonic() + seconds, cluster.inflict(fault, slot)
+                    cures[victim] = time.monotonic() + seconds, cluster.inflict(fault, slot, chance)
                     inflicted[fault] += 1
                     next_fault += SECONDS_BETWEEN_FAULTS
         processes = [*cluster.workers, cluster.center]
         wait_until(lambda: not any(process.is_alive() for process in processes), "the job to end", 600)
         seconds = time.monotonic() - began
-    summary = json.loads((folder / "center" / "summary.json").read_text())
-    seen = Counter(row for slot in range(WORKERS) for _, rows in read_log(folder / f"steps-{slot}") for row in rows)
-    center = load_file(folder / "center" / "model" / "model.safetensors")
-    return {
-        "faults": dict(inflicted),
-        "seconds": seconds,
-        "exit_codes": [process.exitcode for process in processes],
-        "status": summary["status"],
-        "center_is_finite": all(bool(tensor.isfinite().all()) for tensor in center.values()),
-        "samples": ROWS,
-        "samples_that_the_center_counts": summary["samples"],
-        "samples_never_trained_on": ROWS - len(seen),
-        "passes_over_the_data": seen.total() / ROWS,
-        "test_loss": summary["metrics"]["test"]["loss"],
-    }
+    codes = [process.exitcode for process in processes]
+    return {"faults": dict(inflicted), "seconds": seconds, "exit_codes": codes, **outcome(folder, ROWS)}

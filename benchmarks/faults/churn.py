@@ -2,18 +2,20 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from benchmarks.faults.padded import STEP_SECONDS, read_log, worker_arguments
+from benchmarks.faults.padded import STEP_SECONDS, outcome, read_log, worker_arguments
 from benchmarks.lab import Lab, wait_until, with_peers
 from easgd.protocol.security import Address
 from easgd.status import ask
 
 WORKERS, VICTIM = 4, 3
 PERIOD_SECONDS, KILLS = 15, 4
+ROWS = 48_000
 CENTER = "127.0.0.1:29600"
 PEERS = "benchmarks.faults.peers"
 
@@ -92,5 +94,22 @@ def measure(method: str, folder: Path) -> dict[str, float]:
     }
 
 
+def final_quality(folder: Path, kills: int) -> dict[str, Any]:
+    """An easgd job that lasts a little longer than the kills."""
+    with Lab(folder) as lab:
+        center = lab.python("center", "easgd.center", "--listen", CENTER, "--dir", folder / "center")
+        arguments = partial(worker_arguments, folder, address=CENTER)
+        replace = _replaceable(
+            lambda slot: lab.python(f"w{slot}", "easgd.train", *arguments(slot), f"task.rows={ROWS}")
+        )
+        wait_until(lambda: read_log(folder / f"steps-{VICTIM}"), "the workers to start")
+        for _ in range(kills):
+            time.sleep(PERIOD_SECONDS)
+            replace()
+        center.wait(600)
+    return outcome(folder, ROWS)
+
+
 def run(folder: Path) -> dict[str, Any]:
-    return {method: measure(method, folder / method) for method in METHODS}
+    quality = {name: final_quality(folder / name, kills) for name, kills in (("with kills", KILLS), ("calm", 0))}
+    return {method: measure(method, folder / method) for method in METHODS} | {"easgd to its end": quality}

@@ -15,12 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from benchmarks.faults.padded import TAU, Padded
+from benchmarks.faults.padded import Padded
 from easgd.training.launch import Launch, join_job
 from easgd.util.files import save_tensors
 
 ROWS, BATCH_SIZE = 100_000, 8
 DDP_CHECKPOINT_STEPS = 10
+TAU = 16  # twice ours, since DiLoCo waits for each of its exchanges
 LIGHTHOUSE = "127.0.0.1:29510"
 
 

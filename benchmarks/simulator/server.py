@@ -53,6 +53,7 @@ class Line(SimulatedExchange):
         self._rates = rates(len(self.hub.cluster.step_seconds))
         self.attach(offer(context.layout.empty()), context)
         self.join(context.layout, self.values, self.codec)
+        self._fetched = OffsetVector(self.values)
         return self, False
 
     def join(self, layout: Layout, center: Tensor, codec: Codec | None = None) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import easgd
-from support.models import flat, mlp, take_steps
+from support.models import flat, heard_warnings, mlp, take_steps
 from support.processes import run_ranks
 
 
@@ -90,7 +90,9 @@ def normalised():
 def train_normalised(rank):
     model = normalised()
     model.flag.fill_(bool(rank)), model.count.fill_(7 + rank)
+    warnings = heard_warnings()
     optimizer = easgd.EASGD(model.parameters(), 0.01, 2, model=model)
+    assert [warning.split()[0] for warning in warnings] == ["'flag'", "'count'"]
     for _ in range(150):
         optimizer.zero_grad()
         (model(5 + 3 * torch.randn(256, 4)) - torch.randn(256, 4)).mul(torch.randn(256, 4)).mean().backward()

@@ -9,7 +9,6 @@ import time
 
 import pytest
 import torch
-from torch import nn
 
 import easgd
 from easgd.protocol import zmq_link
@@ -18,25 +17,7 @@ from support.centers import Center, Proxy
 from support.models import backward, flat, follow, mlp, take_steps
 from support.paper import assert_follows_paper
 from support.processes import Child, command, wait_until
-
-
-class Walker:
-    """One vector that each step moves by a known amount, so that the conserved sum is known too."""
-
-    def __init__(self, address, size=5, start=0.0, **options):
-        self.x = nn.Parameter(torch.full((size,), start, dtype=torch.float64))
-        self.optimizer = easgd.EASGD([self.x], **{"lr": 1.0, "tau": 2, "server": address, "timeout": 30, **options})
-        self.walked = torch.zeros_like(self.x)
-
-    def walk(self, steps, by=None):
-        for _ in range(steps):
-            self.x.grad = torch.randn_like(self.x) if by is None else torch.full_like(self.x, -by)
-            self.walked -= self.x.grad
-            self.optimizer.step()
-        return self
-
-    def center(self):
-        return self.optimizer.center()[0]
+from support.walker import Walker
 
 
 def test_one_worker_follows_the_paper(tmp_path):

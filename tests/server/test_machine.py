@@ -10,13 +10,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.faults import simulated
+from easgd.exchange.client.leases import LeaseQueue
 from easgd.protocol import messages as m
 from easgd.server.center import Center
 from easgd.server.frozen import FrozenCenter
 from easgd.server.ledger import Ledger
 from easgd.server.members import REMEMBERED_DEPARTURES, Limits
+from easgd.server.service import Service
 from easgd.server.snapshots import Snapshots
 from easgd.util.memory import bytes_of, tensor_of
+from support.processes import wait_until
 
 IDENTITY = m.Identity([("weight", [4])], "float32", data="blobs")
 PLAN = m.Plan(
@@ -313,6 +317,7 @@ VALID = [
     m.Upload(SENDER, 1, "file", 0),
     m.Diverged(SENDER, [(1, 1, 1, 1)]),
     m.Leave(SENDER),
+    m.Look(0, 2, m.Identity([("weight", [4])], "float32", constants={"c": ((1,), (1.0,), 0.0, True)})),
     m.StatusRequest(),
 ]
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
@@ -376,3 +381,47 @@ def test_the_center_under_evaluation_is_copied_only_as_it_is_read_or_moved():
     frozen.read(moved)
     live.fill_(1)
     assert frozen.whole().view(3, -1).mean(dim=1).tolist() == [0, 0, 1]
+
+
+def test_a_job_whose_work_is_always_taken_back_ends_with_the_reason_and_an_empty_one_waits():
+    world = World(PLAN, stall=100)
+    world.join("seeder")
+    world.now += 1000
+    world.center.keep_watch(world.now)
+    for number in range(12):
+        assert world.center.job.outcome is None
+        world.now += 11
+        world.join(f"w{number}").report(want=1, steps=1)
+        world.center.keep_watch(world.now)
+        if world.center.job.outcome:
+            break
+    assert "work was taken back from workers 10 times" in world.center.job.outcome.error
+
+
+def test_a_lease_is_done_only_once_every_fragment_has_followed_it():
+    leases = LeaseQueue()
+    leases.absorb(m.Report(SENDER, 0, 0), m.ReportReply(m.ResumeInfo("j", "i", 0), 1, leases=[m.Lease(1, 0, 1, 0)]))
+    early = leases.cover(0, 0, 2)
+    leases.take(1), leases.note_trained(8)
+    assert not leases.confirm(0, 0, early) and not leases.confirm(0, 1, leases.cover(0, 1, 2))
+    assert leases.needs_exchange() and leases.compose()["done"] == []
+    assert leases.confirm(0, 0, leases.cover(0, 0, 2)) and not leases.needs_exchange()
+    assert leases.compose()["done"] == [(1, 1, 1, 8)] and leases.compose()["done"] == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_simulated_job_ends_on_its_budget_through_mixed_faults(seed):
+    job, faults = simulated.run_job(seed)
+    assert job["status"] == "completed" and job["batches_that_the_center_counts"] == simulated.PLAN.budget
+    assert job["batches_never_trained_on"] == 0 and job["test_loss"] < 0.02 and faults.total() > 40
+
+
+def test_the_center_goes_on_taking_snapshots_after_one_has_failed(tmp_path, monkeypatch, caplog):
+    service, save = Service(tmp_path, Limits(), snapshot_seconds=0.01), Snapshots.save
+    monkeypatch.setattr(Snapshots, "save", lambda *_: 1 / 0)
+    service.answer(m.encode(m.Hello(*SENDER, IDENTITY)))
+    service.answer(m.encode(m.Seed(SENDER, 0), bytes(16)))
+    wait_until(lambda: "ZeroDivisionError" in caplog.text, "the failure")
+    monkeypatch.setattr(Snapshots, "save", save)
+    wait_until((tmp_path / "snapshots" / "last.pt").exists, "a snapshot")
+    service.close()

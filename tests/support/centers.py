@@ -60,7 +60,9 @@ class Proxy:
     silently   the same, but the connection stays open, so only a timeout tells
     """
 
-    def __init__(self, center, delay=0.0):
+    def __init__(self, center, delay=0.0, bytes_per_second=None):
+        """`bytes_per_second` is shared by all connections and both directions."""
+        self._rate, self._turn, self._free_at = bytes_per_second, threading.Lock(), 0.0
         self._delay, self.bytes_up, self.bytes_down = delay, 0, 0
         self._target = ("127.0.0.1", center.port)
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -92,9 +94,17 @@ class Proxy:
                 for forward in (self._forward_requests, self._forward_replies):
                     threading.Thread(target=forward, args=(near, far, state), daemon=True).start()
 
+    def _receive(self, end):
+        data = end.recv(1500 if self._rate else 1 << 16)
+        if self._rate:
+            with self._turn:
+                due = self._free_at = max(self._free_at, time.monotonic() - 0.05) + len(data) / self._rate
+            time.sleep(max(0.0, due - time.monotonic()))
+        return data
+
     def _forward_requests(self, near, far, state):
         with suppress(OSError):
-            while data := near.recv(1 << 16):
+            while data := self._receive(near):
                 if self._fault:
                     self._fault[1] -= data.count(self._fault[0])
                     if self._fault[1] <= 0:
@@ -110,7 +120,7 @@ class Proxy:
 
     def _forward_replies(self, near, far, state):
         with suppress(OSError):
-            while (data := far.recv(1 << 16)) and state["phase"] != "reply":
+            while (data := self._receive(far)) and state["phase"] != "reply":
                 if not (state["phase"] or self.is_partitioned):
                     self.bytes_down += len(data)
                     time.sleep(self._delay)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import easgd
-from easgd.exchange.client.connector import ThreadConnector
+from easgd.exchange.client.connector import ThreadConnector, new_worker_id
 from easgd.exchange.client.thread import ClientThread
 from easgd.protocol.links import LocalLink
 from easgd.server.members import Limits
@@ -38,7 +38,7 @@ def local_center():
         look = share_weights
 
         def open(self, context, offer):
-            client = ClientThread(LocalLink(service.answer), LocalLink(service.answer), "worker", 60)
+            client = ClientThread(LocalLink(service.answer), LocalLink(service.answer), new_worker_id(), 60)
             return ThreadConnector(client).open(context, offer)
 
     try:

@@ -58,9 +58,15 @@ def follow(rank, steps, settings, wrap_stock_sgd=False, device="cpu"):
     return path, flat(optimizer.center())
 
 
-def poisoned(rank, bad_steps, device="cpu", settings=None):
-    model, warnings = mlp().to(device), []
+def heard_warnings():
+    """A list that receives easgd's warnings, for processes that have no `caplog`."""
+    warnings = []
     logging.getLogger("easgd").addFilter(lambda record: warnings.append(record.getMessage()))
+    return warnings
+
+
+def poisoned(rank, bad_steps, device="cpu", settings=None):
+    model, warnings = mlp().to(device), heard_warnings()
     optimizer = easgd.ElasticOptimizer(torch.optim.Adam(model.parameters(), 0.01), tau=2, **settings or {})
     error = None
     try:

@@ -67,6 +67,9 @@ class Toy(Task):
                 fired.touch()
                 if action == "nan":
                     return loss * torch.nan
+                if action == "ruin":
+                    torch._foreach_mul_([parameter.data for parameter in model.parameters()], -1e5)
+                    break
                 ACTIONS[action]()
                 break
         return loss

@@ -95,11 +95,13 @@ def test_a_sparse_embedding_trains_with_momentum_sgd(tmp_path):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("workers", "exchange"), [(1, "allreduce"), (2, "allreduce"), (2, "server")])
-def test_the_main_job_reaches_73_percent(tmp_path, workers, exchange):
+@pytest.mark.parametrize(
+    ("workers", "settings"),
+    [(1, []), (2, ["easgd.fragments=4"]), (2, ["easgd.fragments=4", "exchange=server"])],
+    ids=["bare", "allreduce", "server"],
+)
+def test_the_main_job_reaches_73_percent(tmp_path, workers, settings):
     launch = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={workers}"]
-    job = torchrun(
-        *launch, "-m", "easgd.train", "+experiment=lstm", "backend=cpu", f"exchange={exchange}", f"run.dir={tmp_path}"
-    )
+    job = torchrun(*launch, "-m", "easgd.train", "+experiment=lstm", "backend=cpu", *settings, f"run.dir={tmp_path}")
     assert job.wait(550) == 0, job.output
     assert runs.summary(tmp_path)["metrics"]["test"]["accuracy"] >= 0.73

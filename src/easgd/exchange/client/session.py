@@ -109,19 +109,16 @@ class Session:
         if welcome.start == "seed":
             return logger.info("%s gives its weights to %s, which has none", self.worker, self._center_name)
         exchanges, origin = welcome.resume_info.version, welcome.origin
-        age = (
-            f"that {origin.worker} began {timedelta(seconds=round(origin.seconds_ago))} ago" if origin else "under way"
-        )
         takes = (
             "takes the center's weights in place of its own" if welcome.start == "adopt" else "keeps its own weights"
         )
+        age = (
+            f"was seeded by {origin.worker} {timedelta(seconds=round(origin.seconds_ago))} ago, and " if origin else ""
+        )
         # With nobody else there, this may be a forgotten center, when its user meant to start afresh.
         is_surprising = welcome.start == "adopt" and exchanges and welcome.workers == 1 and not self._resume_info
-        return logger.log(
-            logging.WARNING if is_surprising else logging.INFO,
-            f"%s %s: at %s, it joins a job %s, with {exchanges:,} exchange(s) so far",
-            *(self.worker, takes, self._center_name, age),
-        )
+        level, message = logging.WARNING if is_surprising else logging.INFO, "%s %s. The job %shas had %s exchange(s)."
+        return logger.log(level, message, self.worker, takes, age, f"{exchanges:,}")
 
     def note_member(self, welcome: m.Welcome) -> None:
         self._resume_info, self._active_at, self._state = welcome.resume_info, time.time(), "member"

@@ -117,7 +117,7 @@ class ClientThread:
         if is_first:
             if threading.current_thread() is not self._thread:
                 self._thread.join(seconds + 1)
-            self._heartbeat.close(goodbye=not self._heartbeat.connection.is_down)
+            self._heartbeat.close(goodbye=not self.is_out_of_reach())
 
     def _bytes_are_moving(self) -> bool:
         return time.monotonic() - self._connection.link.moved_at < self._heartbeat.patience

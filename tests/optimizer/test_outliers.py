@@ -1,0 +1,160 @@
+"""One worker cannot ruin the center, and a healthy run is never taken for one that would."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+import easgd
+from support.centers import Center
+from support.devices import local_center
+from support.models import flat, heard_warnings, mlp, take_steps
+from support.processes import run_ranks, wait_until
+
+SETTINGS = [{}, {"fragments": 4, "wire": "int8"}, {"rule": "delayed"}, {"rule": "delayed", "fragments": 4, "delay": 1}]
+
+
+class Bowl:
+    """A worker on a noisy bowl around `target`."""
+
+    def __init__(self, lr=0.05, tau=4, **settings):
+        self.x, self.target, self.noise = nn.Parameter(torch.ones(600)), 0.0, 0.1
+        self.optimizer = easgd.EASGD([self.x], lr, tau, **settings)
+
+    def step(self, steps=1, spike=0.0, lr=None):
+        self.optimizer.param_groups[0]["lr"] = lr or self.optimizer.param_groups[0]["lr"]
+        for _ in range(steps):
+            self.x.grad = self.x.detach() - self.target + (self.noise + spike) * torch.randn(600)
+            self.optimizer.step()
+        return self
+
+    def error(self):
+        return float((self.optimizer.center()[0] - self.target).square().mean())
+
+
+def one_bad_batch(rank):
+    torch.manual_seed(rank)
+    results, warnings = [], heard_warnings()
+    for settings, at in itertools.product(SETTINGS, (13, 150)):
+        bowl = Bowl(**settings).step(at).step(spike=1e5 * rank)
+        worst = max(bowl.step().error() for _ in range(30))
+        bowl.optimizer.finish()
+        results.append((worst, [warning.split(" made an update")[0] for warning in warnings]))
+        warnings.clear()
+    return results
+
+
+def test_a_huge_update_is_dropped_from_an_allreduce_and_its_worker_named_once():
+    for results in run_ranks(2, one_bad_batch):
+        assert all(worst < 1 and named == ["rank 1"] for worst, named in results), results
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_a_huge_update_is_kept_from_a_server_even_when_it_is_a_newcomers_first(settings, caplog):
+    with local_center() as server:
+        veteran = Bowl(server=server, **settings).step(100).step(spike=1e4).step(20)
+        assert caplog.text.count("far beyond the recent ones: its update was dropped") == 1
+        newcomer = Bowl(server=server, **settings).step().step(spike=1e6).step(20)
+        veteran.optimizer.finish(), newcomer.optimizer.finish()
+    assert newcomer.error() < 0.01 and caplog.text.count("far beyond the recent ones: its update was dropped") == 2
+
+
+def healthy_life(bowl):
+    bowl.step(20, lr=1e-9)
+    for step in range(1, 41):  # a steep warm-up
+        bowl.step(lr=1e-4 * (step / 40) ** 3)
+    bowl.step(50).step(6, lr=0.2).step(60, lr=1e-4)  # a rate that is raised for a moment
+    bowl.step(100, lr=0.2)
+    bowl.noise = 0.0  # it converges, until its gaps are nothing
+    bowl.step(200)
+    bowl.target = 1.0  # new data
+    bowl.step(50).optimizer.finish()
+    return bowl.error()
+
+
+def healthy_ranks(rank):
+    torch.manual_seed(rank)
+    warnings = heard_warnings()
+    return [healthy_life(Bowl(**settings)) for settings in SETTINGS], warnings
+
+
+def test_warm_up_a_raised_rate_and_new_data_are_no_outliers(caplog):
+    for errors, warnings in run_ranks(2, healthy_ranks):
+        assert max(errors) < 0.01 and not [warning for warning in warnings if "waiting" not in warning]
+    for settings in SETTINGS:
+        with local_center() as server:
+            assert healthy_life(Bowl(server=server, **settings)) < 0.01
+    assert "dropped" not in caplog.text
+
+
+@pytest.mark.parametrize("rule", ["elastic", "delayed"])
+def test_a_slow_worker_and_one_back_from_an_outage_are_no_outliers(tmp_path, caplog, rule):
+    center = Center(tmp_path)
+    slow, fast = (Bowl(1e-3, server=center.address, rule=rule).step(40) for _ in range(2))
+    fast.target = slow.target = 30.0
+    fast.step(400, lr=0.05), slow.step(12)  # the center has gone far while one stood still
+    center.stop()
+    fast.target = 60.0
+    fast.step(500)
+    center.start()
+    wait_until(lambda: fast.step() and "has restarted" in caplog.text, "the workers to notice")
+    fast.step(300).optimizer.finish()
+    assert "dropped" not in caplog.text and fast.error() < 1
+
+
+def test_a_jump_that_a_lone_worker_keeps_making_is_let_through_and_repeated_blowups_end_the_run(caplog):
+    bowl = Bowl().step(100)
+    bowl.target = 200.0
+    assert bowl.step(300).error() < 1 and 1 <= caplog.text.count("dropped") <= 2
+    bowl = Bowl().step(100)
+    with pytest.raises(easgd.DivergedError, match="far beyond the recent ones, again after 3 resets"):
+        bowl.step(100, spike=1e9)
+    assert bowl.error() < 0.01
+
+
+def test_a_center_that_is_ruined_all_the_same_is_reported_once(caplog):
+    Bowl(outlier_ratio=None).step(20).step(spike=1e6).step(20)
+    assert caplog.text.count("The center is probably ruined") == 1
+
+
+@pytest.mark.parametrize("rule", ["elastic", "delayed"])
+def test_workers_that_finish_one_after_another_leave_their_average(rule):
+    with local_center() as server:
+        bowls = [Bowl(server=server, rule=rule).step() for _ in range(8)]
+        for _, bowl in itertools.product(range(150), bowls):
+            bowl.step()
+        before = bowls[0].error()
+        for bowl in bowls:
+            bowl.step(5 * (bowl is bowls[-1])).optimizer.finish()  # the last goes on for a period
+    assert bowls[-1].error() < 2 * before
+
+
+def load_older_weights(rank, server=None):
+    model, warnings = mlp(), heard_warnings()
+    optimizer = easgd.EASGD(model.parameters(), 0.05, 4, rule="delayed", fragments=2, server=server)
+    take_steps(model, optimizer, 40)
+    before = flat(optimizer.center())
+    for parameter, older in zip(model.parameters(), mlp().parameters(), strict=True):
+        parameter.data = older.data
+    optimizer.finish()
+    assert torch.equal(flat(optimizer.center()), before) and torch.equal(
+        flat(model.parameters()), flat(mlp().parameters())
+    )
+    return sum("Other weights were loaded" in warning for warning in warnings)
+
+
+def test_weights_loaded_just_before_finish_do_not_reach_the_center(tmp_path):
+    assert run_ranks(2, load_older_weights) == [1, 1]
+    assert run_ranks(1, load_older_weights, Center(tmp_path).address) == [1]
+
+
+def test_weights_that_are_clamped_after_every_step_do():
+    x = nn.Parameter(torch.zeros(2))
+    optimizer = easgd.EASGD([x], 1.0, 100, rule="delayed")
+    for _ in range(9):
+        x.grad = -torch.ones(2)
+        optimizer.step()
+        x.detach()[0].clamp_(max=3)
+    optimizer.finish()
+    assert optimizer.center()[0].tolist() == [3, 9]
