@@ -32,6 +32,29 @@ def test_a_delayed_optimizer_state_goes_on_with_its_pull_and_its_momentum():
     torch.testing.assert_close(flat(optimizer.center()), saved["center_after_12_steps"], rtol=0, atol=1e-3)
 
 
+def test_a_state_from_before_fragments_loads_into_them():
+    saved, model = torch.load(FIXTURES / "optimizer-delayed.pt", weights_only=True), mlp()
+    settings = {"rule": "delayed", "center_momentum": 0.5, "wire": "int8", "fragments": 3}
+    optimizer = easgd.EASGD(model.parameters(), 0.05, 3, model=model, **settings)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    then = flat(saved["optimizer"]["elastic"]["center"].values())
+    assert torch.equal(flat(optimizer.center()), then)
+    take_steps(model, optimizer, range(7, 12))
+    expected = saved["center_after_12_steps"]
+    assert (flat(optimizer.center()) - expected).norm() < 0.5 * (then - expected).norm()
+
+
+def test_a_state_of_format_2_goes_on_with_each_fragments_pull():
+    saved, model = torch.load(FIXTURES.parent / "format-2" / "optimizer.pt", weights_only=True), mlp()
+    settings = {"rule": "delayed", "delay": 3, "center_momentum": 0.5, "wire": "int8", "fragments": 3}
+    optimizer = easgd.EASGD(model.parameters(), 0.05, 4, model=model, **settings)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    take_steps(model, optimizer, range(9, 16))
+    torch.testing.assert_close(flat(optimizer.center()), saved["center_after_16_steps"], rtol=0, atol=1e-4)
+
+
 def test_an_exported_classifier_predicts(tmp_path):
     (tmp_path / "texts.txt").write_text("a saw\na cat\n")
     predictor = command("easgd.predict", FIXTURES / "classifier", tmp_path / "texts.txt")

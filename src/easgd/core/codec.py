@@ -67,8 +67,8 @@ class Codec:
             tile.add_(self.decode(self.part(data, slice(start, start + len(tile))), scratch[: len(tile)]), alpha=rate)
 
     def _levels_and_scales(self, data: Tensor) -> tuple[Tensor, Tensor]:
-        levels = data.view(torch.int8).view(-1, self._block_bytes)[:, :BLOCK]
-        return levels, data.view(torch.float32).view(-1, self._block_bytes // 4)[:, -1:]
+        levels, scales = data.view(-1, self._block_bytes).split_with_sizes([BLOCK, 4], dim=1)
+        return levels.view(torch.int8), scales.view(torch.float32)
 
 
 @dataclass(frozen=True)

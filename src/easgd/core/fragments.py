@@ -11,6 +11,8 @@ from easgd.util.errors import UsageError
 
 FragmentCount = int | Literal["auto"]
 MAX_AUTO_FRAGMENTS = 16
+# Below this, a fragment's own messages and calls cost more than splitting saves.
+MIN_AUTO_VALUES = 2**19
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ def check_fragment_count(count: FragmentCount) -> None:
 
 def split_into_fragments(size: int, count: FragmentCount) -> list[Fragment]:
     """Fragments of about equal size, cut without regard to where one tensor ends and the next begins."""
-    count = max(1, min(MAX_AUTO_FRAGMENTS, size // TILE)) if count == "auto" else min(int(count), size)
+    count = max(1, min(MAX_AUTO_FRAGMENTS, size // MIN_AUTO_VALUES)) if count == "auto" else min(int(count), size)
     # A fragment of whole blocks is encoded without padding. In a tiny model, equal sizes matter more.
     unit = BLOCK if size >= 16 * BLOCK * count else 1
     cuts = [size * index // count // unit * unit for index in range(count)]

@@ -160,16 +160,20 @@ class Layout:
 
         `tensors` has one entry for each of this layout's, of the same shape. An entry that is None is left out.
         """
-        stop, lists = start + len(flats[0]), [list[Tensor]() for _ in range(1 + len(flats))]
+        size = len(flats[0])
+        stop, lists = start + size, [list[Tensor]() for _ in range(1 + len(flats))]
         for index in range(bisect_right(self._offsets, start) - 1, bisect_left(self._offsets, stop)):
             if (tensor := tensors[index]) is None:
                 continue
             offset = self._offsets[index]
             at = max(0, offset - start)
-            for part in flat_slices(tensor.detach(), max(0, start - offset), min(tensor.numel(), stop - offset)):
+            for part in flat_slices(
+                tensor.detach(), max(0, start - offset), min(self._offsets[index + 1], stop) - offset
+            ):
                 lists[0].append(part)
                 for views, flat in zip(lists[1:], flats, strict=True):
-                    views.append(flat[at : at + part.numel()].view(part.shape))
+                    view = flat if part.numel() == size else flat[at : at + part.numel()]
+                    views.append(view if part.dim() == 1 else view.view(part.shape))
                 at += part.numel()
         return lists
 

@@ -43,6 +43,13 @@ class DelayedStepper(Stepper):
             prepare()
         super().settle()
 
+    def exchange_all(self, last: bool = False) -> None:
+        # With a short delay only a few pulls are owed. Making them first frees their snapshots' memory.
+        if last and self._coupling.delay is not None:
+            self.state.delayed.pull_at = dict.fromkeys(self.state.delayed.pull_at, self.state.step)
+            self.pull_if_due()
+        super().exchange_all(last)
+
     def pull_if_due(self, before: list[Fragment] | None = None) -> None:
         """With `before`, only the pulls that are not part of those fragments' exchanges."""
         for fragment in self._fragments(self.schedule.in_turn()):

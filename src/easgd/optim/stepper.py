@@ -60,6 +60,7 @@ class Stepper(ABC):
 
     def finish(self) -> Tensor:
         """Make the last exchange and leave. Returns the flat center."""
+        self.layout.refresh()
         if were_replaced := self._watch.were_replaced():
             logger.warning("Other weights were loaded after the last step, so finish() sends nothing to the center.")
         for _ in range(MAX_LAST_EXCHANGES):

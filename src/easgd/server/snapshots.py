@@ -20,6 +20,7 @@ logger = logging.getLogger("easgd")
 
 FORMAT_VERSION = 1
 ALIGNMENT = 64
+TILE_BYTES = 2**21
 RUINOUS_GROWTH = 100.0
 
 
@@ -94,7 +95,7 @@ def _write_in_tiles(file: IO[bytes], state: dict[str, Any], scratch_folder: Path
                     data = torch.empty(0, dtype=torch.uint8).set_(storages[int(number)])
                     assert len(data) == record.file_size
                     with target.open(_aligned(record.filename, file.tell()), "w", force_zip64=True) as out:
-                        for tile in data.split(4 * TILE):
+                        for tile in data.split(TILE_BYTES):
                             out.write(bytes_of(tile.clone()))
                 elif not record.filename.endswith(".format_version"):  # which would promise torch's own offsets
                     target.writestr(record.filename, source.read(record))
