@@ -117,14 +117,14 @@ class DelayedStepper(Stepper):
             if trail is not None:
                 trail = stack.enter_context(self.staging.on_device(trail, read=not is_new_trail, write=True))
             self.layout.read_(staged, fragment.start)
-            distance, limit = update.distance, self._limit(collected)
+            distance, leads, limit = update.distance, self._leads(), self._limit(collected)
 
             def prepare() -> None:
-                distance.copy_(self._to_gap_(staged, fragment, center, limit), non_blocking=staged.is_cuda)
+                distance.copy_(self._to_gap_(staged, fragment, center, leads, limit), non_blocking=staged.is_cuda)
                 self._to_update_(staged, fragment, center, data, trail, is_new_trail, collected.rates.beta)
 
-            # Only the copy needs the live weights. On a CPU the rest is slow, so the background thread does it.
-            if staged.is_cpu and not (last or self.local.looks_ahead):
+            # Only the copy and the leads need live tensors. On a CPU the rest is slow, so the background thread does it.
+            if staged.is_cpu and not (last or leads):
                 update.prepare = self._preparing[fragment] = _Once(prepare)
             else:
                 prepare()
@@ -154,12 +154,14 @@ class DelayedStepper(Stepper):
         size = max(0, min(fragment.stop, self.layout.parameter_size) - fragment.start)
         return size if self._coupling.center_momentum else 0
 
-    def _to_gap_(self, values: Tensor, fragment: Fragment, center: OffsetVector, limit: float) -> Tensor:
+    def _to_gap_(
+        self, values: Tensor, fragment: Fragment, center: OffsetVector, leads: list[Tensor | None], limit: float
+    ) -> Tensor:
         """Turns a copy of the weights into their gap, and returns its norm."""
         scratch, squares = self._scratch(fragment), []
         for span in tiles(len(fragment), self.staging.tile):
             gap = values[span].sub_(center.read(span, scratch))
-            self._subtract_leads_(gap, fragment.start + span.start)
+            self._subtract_(gap, fragment.start + span.start, leads)
             squares.append(gap.dot(gap))
         return rule.screen_gap_(values, squares, limit)
 

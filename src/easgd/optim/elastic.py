@@ -53,11 +53,12 @@ class ElasticStepper(Stepper):
         update, staged, layout, codec = self.exchange.new_update(fragment), ExitStack(), self.layout, self.codec
         data = staged.enter_context(self.staging.on_device(update.data, read=False, write=True))
         scratch, center_scratch, squares = self._scratch(fragment), self._scratch(fragment), []
+        leads = self._leads()
         with self._center_on_device(fragment) as center:
             for span in tiles(len(fragment), self.staging.tile):
                 start, gap = fragment.start + span.start, scratch[: span.stop - span.start] if codec else data[span]
                 rule.take_gaps_(*layout.match(layout.tensors, start, center.read(span, center_scratch), gap))
-                self._subtract_leads_(gap, start)
+                self._subtract_(gap, start, leads)
                 squares.append(gap.dot(gap))
                 if codec:
                     codec.encode_(gap, codec.part(data, span))

@@ -108,10 +108,6 @@ class LocalStep:
         for group in self.optimizer.param_groups:
             yield from group["params"]
 
-    @property
-    def looks_ahead(self) -> bool:
-        return isinstance(self.optimizer, LookaheadSGD) and any(self.optimizer.state.values())
-
     def leads(self, tensors: list[Tensor]) -> list[Tensor | None]:
         """How far each tensor sits ahead of the rule's x."""
         if isinstance(self.optimizer, LookaheadSGD):

@@ -153,12 +153,15 @@ class Stepper(ABC):
         """Room for one tile, on the device."""
         return torch.empty(min(len(fragment), self.staging.tile), dtype=self.layout.dtype, device=self.layout.device)
 
-    def _subtract_leads_(self, gap: Tensor, start: int) -> None:
-        """Under EAMSGD, momentum has moved the weights ahead of the rule's x."""
-        if self.local.looks_ahead:
-            leads, gaps = self.layout.match(self.local.leads(self.layout.tensors), start, gap)
-            if leads:
-                torch._foreach_sub_(gaps, leads)
+    def _leads(self) -> list[Tensor | None]:
+        """Under EAMSGD, how far momentum has moved each tensor ahead of the rule's x. Otherwise empty."""
+        leads = self.local.leads(self.layout.tensors)
+        return leads if any(lead is not None for lead in leads) else []
+
+    def _subtract_(self, gap: Tensor, start: int, leads: list[Tensor | None]) -> None:
+        parts, gaps = self.layout.match(leads, start, gap) if leads else ([], [])
+        if parts:
+            torch._foreach_sub_(gaps, parts)
 
     def _send(self, update: Update, collected: Round, leaving: bool) -> None:
         self.exchange.send(update, leaving=leaving)
