@@ -189,3 +189,18 @@ def test_a_missing_record_stream_is_caught():
         model = mlp().to(gpu.device)
         take_steps(model, easgd.EASGD(model.parameters(), 0.1, 2), 3)
     assert any("memory is freed" in fault for fault in gpu.faults), gpu.faults
+
+
+def test_eamsgd_under_a_scaler_copies_only_a_few_tensors_at_a_time(monkeypatch):
+    monkeypatch.setattr("easgd.optim.local.DEVICE_TILE", 1000)
+    with pretend_gpu() as gpu:
+        weights = [torch.ones(1000, device=gpu.device, requires_grad=True) for _ in range(20)]
+        optimizer = easgd.EASGD(weights, 0.1, 100, momentum=0.5)
+        for weight in weights:
+            weight.grad = torch.ones_like(weight)
+        optimizer.step()
+        before = gpu.peak_bytes = gpu.bytes
+        optimizer.found_inf = torch.ones((), device=gpu.device)
+        optimizer.step()
+        assert not gpu.faults and gpu.peak_bytes - before < 0.25 * 4 * 20_000
+        assert torch.cat(weights).cpu().unique().tolist() == pytest.approx([0.85])

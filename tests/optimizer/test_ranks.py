@@ -216,3 +216,21 @@ def losing_a_peer(rank, number):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_peer_is_an_error_within_the_timeout_and_the_center_can_still_be_saved(number):
     assert start_ranks(2, losing_a_peer, number)[0].result() < 15
+
+
+def losing_a_peer_of_a_subgroup(rank):
+    group, model = dist.new_group([0, 1]), mlp()
+    if rank == 2:  # it takes no part, and forming the optimizer's own group must not need it
+        return None
+    optimizer = easgd.EASGD(model.parameters(), 0.1, 2, process_group=group, wire="int8", timeout=20)
+    take_steps(model, optimizer, 4)
+    if rank == 1:
+        optimizer.center()
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(easgd.ExchangeError, match="rank 0 lost contact"):
+        take_steps(model, optimizer, 10)
+    return "named"
+
+
+def test_a_subgroup_forms_without_the_other_ranks_and_names_a_lost_peer():
+    assert start_ranks(3, losing_a_peer_of_a_subgroup)[0].result() == "named"

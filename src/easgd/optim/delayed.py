@@ -123,7 +123,7 @@ class DelayedStepper(Stepper):
                 distance.copy_(self._to_gap_(staged, fragment, center, leads, limit), non_blocking=staged.is_cuda)
                 self._to_update_(staged, fragment, center, data, trail, is_new_trail, collected.rates.beta)
 
-            # Only the copy and the leads need live tensors. On a CPU the rest is slow, so the background thread does it.
+            # Only the copy and the leads need live tensors. On a CPU the rest is slow, so it runs in the background.
             if staged.is_cpu and not (last or leads):
                 update.prepare = self._preparing[fragment] = _Once(prepare)
             else:

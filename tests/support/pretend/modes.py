@@ -48,6 +48,9 @@ class Placement(TorchFunctionMode):
                 return {"device": DEVICE, "is_cuda": True, "is_cpu": False}[attribute]
         elif name == "pin_memory":
             return self._copy(args[0], "pinned")
+        elif name == "one_hot" and gpu.holds(args[0]):  # it makes a tensor in C++, on what it sees as the CPU
+            with self._placing("cuda"):
+                return function(*args, **kwargs)
         elif name in ("to", "cpu", "cuda"):
             return self._move(name, *args, **kwargs)
         elif name in ("tolist", "numpy", "data_ptr"):

@@ -39,7 +39,7 @@ class RankGroup:
         self.members, self.rank, self.size = [0], 0, 1
         self.backends: dict[str, str] = {}
         """The backend's name for each type of device."""
-        self._groups: dict[str, Any] = {}
+        self._group: Any = None
         self._device = torch.device("cpu")
         if alone or not (dist.is_available() and dist.is_initialized()):
             return
@@ -53,40 +53,46 @@ class RankGroup:
             self._device = (
                 device if device and device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
             )
-        self._groups = dict.fromkeys(self.backends, parent)
-        self._is_everyone = self.size == dist.get_world_size()
-        self._groups = self._form_groups(parent)
+        self._group, self._is_everyone = parent, self.size == dist.get_world_size()
+        with self.failures("forming the process group"):
+            self._group = self._copy_of_the_world(parent) if self._is_everyone else self._copy_of_a_subgroup(parent)
 
     @property
     def is_local(self) -> bool:
         """There is no process group, and so nothing to send."""
-        return not self._groups
+        return self._group is None
 
-    def _form_groups(self, parent: Any) -> dict[str, Any]:
-        own, late = timedelta(seconds=self.timeout), timedelta(seconds=self.timeout + WATCHDOG_MARGIN_SECONDS)
-        if self._is_everyone:
-            backend: str = dist.get_backend(parent)
-            if backend not in ("gloo", "nccl"):
-                backend = dist.get_backend_config(parent)
-            with self.failures("forming the process group"):
-                timeout = late if "nccl" in self.backends.values() else own
-                return dict.fromkeys(self.backends, dist.new_group(self.members, timeout, backend))
-        # `new_group` may split NCCL's communicator, which needs every rank of the job. Bare backends need only these.
+    def _timeout_for(self, *backends: str) -> timedelta:
+        return timedelta(seconds=self.timeout + WATCHDOG_MARGIN_SECONDS * ("nccl" in backends))
+
+    def _copy_of_the_world(self, parent: Any) -> Any:
+        backend: str = dist.get_backend(parent)
+        backend = backend if backend in ("gloo", "nccl") else dist.get_backend_config(parent)
+        return dist.new_group(self.members, self._timeout_for(*self.backends.values()), backend)
+
+    def _copy_of_a_subgroup(self, parent: Any) -> Any:
+        """`new_group` may split NCCL's communicator, which needs every rank of the job. This needs only the members."""
         prefix = self.gather(uuid.uuid4().hex, "forming the process group")[0]
-        store, groups = dist.PrefixStore(f"easgd/{prefix}", parent.get_group_store()), dict[str, Any]()
-        with self.failures("forming the process group"):
-            if "cpu" in self.backends:
-                groups["cpu"] = dist.ProcessGroupGloo(dist.PrefixStore("cpu", store), self.rank, self.size, own)
-            if self.backends.get("cuda") == "nccl":
-                options = dist.ProcessGroupNCCL.Options()
-                options._timeout = late
-                groups["cuda"] = dist.ProcessGroupNCCL(dist.PrefixStore("cuda", store), self.rank, self.size, options)
-        return groups
+        store = dist.PrefixStore(f"easgd/{prefix}", parent.get_group_store())
+        group, kinds = dist.ProcessGroup(store, self.rank, self.size), dist.ProcessGroup.BackendType
+        if "cpu" in self.backends:
+            gloo = dist.ProcessGroupGloo(
+                dist.PrefixStore("cpu", store), self.rank, self.size, self._timeout_for("gloo")
+            )
+            group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
+            group._set_default_backend(kinds.GLOO)
+        if self.backends.get("cuda") == "nccl":
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = self._timeout_for("nccl")
+            nccl = dist.ProcessGroupNCCL(dist.PrefixStore("cuda", store), self.rank, self.size, options)
+            group._register_backend(torch.device("cuda"), kinds.NCCL, nccl)
+            group._set_default_backend(kinds.NCCL)
+        return group
 
     def release(self) -> None:
         """Free the group's threads and sockets."""
-        groups, self._groups = set(self._groups.values()), {}
-        for group in groups:
+        group, self._group = self._group, None
+        if group is not None:
             dist.destroy_process_group(group) if self._is_everyone else group.shutdown()
 
     def name(self, rank: int) -> str:
@@ -107,11 +113,11 @@ class RankGroup:
                 f"not kept up for {self.timeout:g} s (the timeout). The transport said: {str(error).splitlines()[0]}"
             ) from error
 
-    # The group is passed by position: given as a keyword, torch's error logger fails on a bare backend.
+    # The group is passed by position: given as a keyword, torch's error logger fails on one that it did not make.
 
     def all_reduce_(self, tensor: Tensor, doing: str, op: Any = dist.ReduceOp.SUM, async_op: bool = False) -> Any:
         with self.failures(doing):
-            return self._groups and dist.all_reduce(tensor, op, self._groups[tensor.device.type], async_op)
+            return None if self.is_local else dist.all_reduce(tensor, op, self._group, async_op)
 
     def all_to_all(self, tensor: Tensor, doing: str) -> Tensor:
         """`tensor` has a row for each rank. The result has each rank's row for this one."""
@@ -119,7 +125,7 @@ class RankGroup:
             return tensor
         received = torch.empty_like(tensor)
         with self.failures(doing):
-            dist.all_to_all_single(received, tensor, None, None, self._groups[tensor.device.type])
+            dist.all_to_all_single(received, tensor, None, None, self._group)
         return received
 
     def all_gather(self, tensor: Tensor, doing: str) -> Tensor:
@@ -128,7 +134,7 @@ class RankGroup:
             return tensor[None]
         rows = tensor.new_empty(self.size, len(tensor))
         with self.failures(doing):
-            dist.all_gather(list(rows), tensor, self._groups[tensor.device.type])
+            dist.all_gather(list(rows), tensor, self._group)
         return rows
 
     @torch.no_grad()
@@ -141,7 +147,7 @@ class RankGroup:
         for tile in tiles(len(data), BROADCAST_BYTES):
             staged = data[tile].to(self._device)
             with self.failures("sharing weights"):
-                dist.broadcast(staged, None, self._groups[self._device.type], group_src=source)
+                dist.broadcast(staged, None, self._group, group_src=source)
             self._wait("sharing weights")
             if self.rank != source:
                 data[tile].copy_(staged)
