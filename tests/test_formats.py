@@ -76,6 +76,8 @@ def test_a_snapshot_resumes(tmp_path):
     shutil.copy(FIXTURES / "snapshot.pt", tmp_path / "center" / "snapshots" / "last.pt")
     center = Center(tmp_path / "center")
     assert 0 < center.progress() < 1 and center.status()["job"]["best"]["accuracy"] > 0.5
+    stranger = center.train(tmp_path / "stranger", "easgd.rule=delayed")
+    assert stranger.wait() == 1 and "rule is delayed in this worker but elastic in the job" in stranger.output
     assert center.train(tmp_path / "worker").wait() == 0
     assert runs.summary(center.folder)["samples"] == 960 and runs.summary(center.folder)["resumed_from_step"] > 0
 

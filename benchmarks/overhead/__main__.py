@@ -50,7 +50,7 @@ def run_case(folder: str, kind: str, exchange: str, device_type: str, small: boo
 
 
 def in_processes(kind: str, exchange: str, device: str, small: bool, settings: dict[str, Any]) -> Any:
-    """Over Gloo, two ranks on hosts of their own. Otherwise one."""
+    """Over Gloo, two ranks on hosts of their own. Otherwise one. None if it fails, which must not cost the others."""
     with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
         command = [
             sys.executable,
@@ -73,7 +73,8 @@ def in_processes(kind: str, exchange: str, device: str, small: bool, settings: d
         else:
             ranks = [lab.start("case", *command)]
         if any(rank.wait(900) for rank in ranks):
-            raise RuntimeError(f"a case failed:\n{(lab.folder / 'case.log').read_text()[-4000:]}")
+            print((lab.folder / "case.log").read_text()[-4000:], file=sys.stderr)
+            return None
         return json.loads((lab.folder / "figures.json").read_text())
 
 
@@ -108,18 +109,20 @@ def main() -> None:
         parser.error("no GPU is visible")
     if not arguments.cuda:
         isolate(MODULE)
+    has_failed = False
     for part, (kind, exchange, cases) in (on_gpu if arguments.cuda else on_cpu).items():
         if part in (arguments.only or [part]):
             figures = {
                 name: in_processes(kind, exchange, device, arguments.rehearse, case) for name, case in cases.items()
             }
+            has_failed |= None in figures.values()
             if arguments.rehearse:
                 print(part, json.dumps(figures, indent=2))
             elif arguments.cuda:
                 keep_figures("gpu", {"card": torch.cuda.get_device_name(), "torch": torch.__version__, part: figures})
             else:
                 keep_figures("overhead", {part: figures})
-    return None
+    return sys.exit("A case failed; its log is above." if has_failed else 0)
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ class Moment:
 class SimulatedExchange:
     """What both simulated exchanges share. They send the model whole."""
 
-    is_urgent = False
+    is_urgent, others_training = False, 0
 
     def attach(self, center: Tensor, context: ExchangeContext) -> None:
         if len(context.fragments) > 1:

@@ -130,6 +130,15 @@ def test_workers_that_finish_one_after_another_leave_their_average(rule):
     assert bowls[-1].error() < 2 * before
 
 
+@pytest.mark.parametrize("rule", ["elastic", "delayed"])
+def test_a_straggler_that_finishes_late_hardly_moves_the_center(rule):
+    with local_center() as server:
+        late, busy = (Bowl(server=server, rule=rule, tau=8).step(2) for _ in range(2))
+        busy.step(600).optimizer.finish()
+        late.step().optimizer.finish()
+    assert late.error() < 0.002  # it was 1 at the start, where the straggler still is
+
+
 def load_older_weights(rank, server=None):
     model, warnings = mlp(), heard_warnings()
     optimizer = easgd.EASGD(model.parameters(), 0.05, 4, rule="delayed", fragments=2, server=server)
@@ -149,7 +158,46 @@ def test_weights_loaded_just_before_finish_do_not_reach_the_center(tmp_path):
     assert run_ranks(1, load_older_weights, Center(tmp_path).address) == [1]
 
 
-def test_weights_that_are_clamped_after_every_step_do():
+@pytest.mark.parametrize("steps", [80, 81])
+def test_nor_do_they_when_the_last_step_held_a_large_pull(steps, caplog):
+    with local_center() as server:
+        bowls = [Bowl(0.01, 40, server=server, rule="delayed") for _ in range(2)]
+        bowls[0].target, bowls[1].target = -5.0, 5.0
+        older = bowls[0].step(steps - 20).x.detach().clone()
+        bowls[1].step(steps), bowls[0].step(20)
+        bowls[0].x.detach().copy_(older)
+        bowls[0].optimizer.finish()
+    assert "Other weights were loaded" in caplog.text
+
+
+def test_a_projection_that_undoes_every_step_is_no_replacement_nor_are_weights_frozen_at_the_end():
+    x = nn.Parameter(torch.zeros(1))
+    optimizer = easgd.EASGD([x], 1.0, 100)
+    for _ in range(9):
+        x.grad = -torch.ones(1)
+        optimizer.step()
+        x.detach().clamp_(max=1)
+    x.requires_grad_(False)
+    optimizer.finish()
+    assert optimizer.center()[0].item() == pytest.approx(0.9)
+
+
+def test_a_blowup_in_the_first_period_is_dropped_too(caplog):
+    assert Bowl().step().step(spike=1e8).step(200).error() < 0.01 and "dropped" in caplog.text
+
+
+@pytest.mark.parametrize(("scale", "is_dropped"), [(30, False), (1e5, True)])
+def test_a_running_variance_may_swing_but_not_explode(scale, is_dropped, caplog):
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))
+    optimizer = easgd.EASGD(model.parameters(), 1e-3, 4, model=model)
+    for step in range(80):
+        optimizer.zero_grad()
+        model(1e3 * torch.randn(64, 4) * (scale if step == 61 else 1)).square().mean().backward()
+        optimizer.step()
+    assert ("dropped" in caplog.text, "ruined" in caplog.text) == (is_dropped, False)
+
+
+def test_weights_that_are_clamped_after_every_step_reach_the_center():
     x = nn.Parameter(torch.zeros(2))
     optimizer = easgd.EASGD([x], 1.0, 100, rule="delayed")
     for _ in range(9):

@@ -8,6 +8,7 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -203,9 +204,57 @@ def learning_buffers(rank):
 def test_a_replaced_statistic_is_averaged_and_a_buffer_that_learns_is_named_or_averaged():
     for rank, ((mean, codes, warnings), averaged) in enumerate(run_ranks(2, learning_buffers)):
         assert (mean, codes) == (5, 2 + 6 * rank) and sum(
-            "change in training" in w and "'0.codes'" in w for w in warnings
+            "do not travel" in w and "'0.codes'" in w for w in warnings
         ) == 1
         assert averaged == (5, 5, [])
+
+
+def gan_and_teacher(rank):
+    """The critic has an optimizer of its own, and is frozen while the generator steps."""
+    warnings, model = (
+        heard_warnings(),
+        nn.ModuleDict({name: mlp(seed) for seed, name in enumerate(("g", "d", "teacher"))}),
+    )
+    model.teacher.requires_grad_(False)
+    optimizers = {name: easgd.EASGD(model[name].parameters(), 0.1, 2, model=model) for name in "dg"}
+    for step in range(5):
+        for name, other in ("dg", "gd"):
+            model[name].requires_grad_(True), model[other].requires_grad_(False)
+            take_steps(model[name], optimizers[name], range(step, step + 1), rank)
+        model.teacher[2].bias.lerp_(model.g[2].bias.detach(), 0.5)
+    optimizers["d"].finish(), optimizers["g"].finish()
+    return {warning.partition("own: ")[2].partition(". To")[0] for warning in warnings if "differs" not in warning}
+
+
+def test_a_gan_is_not_refused_and_a_frozen_teacher_that_moves_is_named():
+    assert run_ranks(2, gan_and_teacher) == [{"'teacher.2.bias'"}] * 2
+
+
+def test_a_backbone_outside_the_optimizer_is_compared_and_so_is_a_frozen_one_before_a_step(tmp_path, caplog):
+    def head_of(seed):
+        model = mlp(seed)
+        return easgd.EASGD(model[2].parameters(), 0.1, 2, model=model, server=center.address)
+
+    center = Center(tmp_path / "heads")
+    head_of(0).finish(), head_of(1).finish()
+    assert "'0.weight' (and 1 more) differs" in caplog.text
+    center, other = Center(tmp_path / "frozen"), with_constants(seed=1)
+    join(center.address, with_constants()).finish()
+    with pytest.raises(easgd.ExchangeError, match=r"'0\.weight'.* differs"):
+        easgd.EASGD(other.parameters(), 0.1, 2, model=other, server=center.address).center()
+
+
+def test_twin_networks_at_one_center_and_a_center_that_moves_on_after_finish_are_warned_of(tmp_path, caplog):
+    address, wrapped = Center(tmp_path).address, mlp()
+    wrapped[0] = checkpoint_wrapper(wrapped[0])
+    first, same = join(address, mlp()), join(address, wrapped)
+    assert "second model" not in caplog.text
+    twin = join(address, mlp(seed=1))
+    assert "A second model in this process has joined" in caplog.text
+    first.finish(), same.finish(), twin.finish(), twin.center()
+    assert "as it was at finish()" not in caplog.text
+    first.center()
+    assert "as it was at finish(). 2 other worker(s)" in caplog.text
 
 
 def resize(model):
@@ -249,6 +298,20 @@ def test_use_center_is_the_center_inside_an_autocast_block():
             values.append(model(x).item())
         values.append(model(x).item())
     assert values == pytest.approx([center + 10, center, center + 10], abs=0.1)
+
+
+@pytest.mark.parametrize("through_a_server", [False, True])
+def test_the_center_can_be_used_and_the_run_finished_in_inference_mode(through_a_server, caplog):
+    with local_center() as server:
+        model = mlp()
+        optimizer = easgd.EASGD(model.parameters(), 0.1, 2, fragments=2, server=server if through_a_server else None)
+        take_steps(model, optimizer, 1)
+        with torch.inference_mode(), optimizer.use_center():
+            pass
+        take_steps(model, optimizer, 5)
+        with torch.inference_mode():
+            optimizer.finish()
+    assert optimizer.stats().exchanges == 4 and not caplog.text
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

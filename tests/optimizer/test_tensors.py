@@ -92,12 +92,12 @@ def train_normalised(rank):
     model.flag.fill_(bool(rank)), model.count.fill_(7 + rank)
     warnings = heard_warnings()
     optimizer = easgd.EASGD(model.parameters(), 0.01, 2, model=model)
-    assert [warning.split()[0] for warning in warnings] == ["'flag'", "'count'"]
     for _ in range(150):
         optimizer.zero_grad()
         (model(5 + 3 * torch.randn(256, 4)) - torch.randn(256, 4)).mul(torch.randn(256, 4)).mean().backward()
         optimizer.step()
     optimizer.finish()
+    assert sum("'flag' (and 1 more) differs" in warning for warning in warnings) == rank
     with optimizer.use_center(), torch.no_grad():
         standardised = (model.eval()(5 + 3 * torch.randn(20000, 4)) - model[1].bias) / model[1].weight
         return standardised, copy.deepcopy(model.state_dict())

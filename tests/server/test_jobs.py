@@ -57,6 +57,11 @@ def test_a_hosted_job_stops_on_a_signal_resumes_and_can_be_extended(tmp_path):
     assert all("the data differs" in output for output in runs.fail(folder, HOSTED, "task.data_seed=1"))
 
 
+def test_a_hosted_centers_links_may_stay_idle_for_longer_than_the_timeout(tmp_path):
+    runs.train(tmp_path / "run", HOSTED, "exchange.timeout=8", "easgd.tau=1000", "train.epochs=1", step_seconds=0.7)
+    assert runs.summary(tmp_path / "run")["status"] == "completed"
+
+
 def test_a_hosted_job_goes_on_past_a_frozen_rank(tmp_path):
     folder = tmp_path / "run"
     ranks = runs.start(folder, HOSTED, "exchange.lost_after=2", workers=3, faults=[[2, 3, "freeze"]], **SLOW)

@@ -67,7 +67,7 @@ class Proxy:
         self._target = ("127.0.0.1", center.port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self.cuts, self.is_partitioned = 0, False
+        self.cuts, self.is_partitioned, self.on_cut = 0, False, lambda: None
         self._fault, self._sockets = None, []
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -110,6 +110,7 @@ class Proxy:
                     if self._fault[1] <= 0:
                         state["phase"], self._fault = self._fault[2], None
                         self.cuts += 1
+                        self.on_cut()
                         if state["phase"] in ("before", "midway"):
                             far.sendall(data[: len(data) // 2 if state["phase"] == "midway" else 0])
                             break

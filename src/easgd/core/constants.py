@@ -4,14 +4,14 @@ on them, so they are compared when a worker joins, and watched for changes."""
 import logging
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from easgd.core.codec import DEVICE_TILE
-from easgd.core.layout import Layout, buffer_slots, flat_slices, other_tensors, plain_name
+from easgd.core.layout import Layout, buffer_slots, flat_slices, other_tensors, plain_name, some_values
 from easgd.util.memory import digest
 
 logger = logging.getLogger("easgd")
@@ -30,6 +30,8 @@ class Fingerprint(NamedTuple):
     epsilon: float
     is_firm: bool = True
     """False if it may rightly differ between workers, because it may have changed in training."""
+    may_be_a_cache: bool = False
+    """Then a worker's may have another shape, and is not compared."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Fingerprint":
@@ -58,6 +60,9 @@ class Fingerprint(NamedTuple):
         squares, *projections = total.tolist()
         return cls(tuple(tensor.shape), (math.sqrt(squares), *projections), torch.finfo(dense.dtype).eps)
 
+    def conflicts_with(self, other: "Fingerprint") -> bool:
+        return not (self.matches(other) or (self.may_be_a_cache and tuple(self.shape) != tuple(other.shape)))
+
     def matches(self, other: "Fingerprint") -> bool:
         if tuple(self.shape) != tuple(other.shape) or len(self.figures) != len(other.figures):
             return False
@@ -68,7 +73,7 @@ class Fingerprint(NamedTuple):
 
 
 def is_counter(tensor: Tensor) -> bool:
-    """A single whole number or flag, such as BatchNorm's count of batches, is a worker's own."""
+    """A single whole number or flag, such as a count of batches, may rightly be a worker's own."""
     return tensor.dim() == 0 and not (tensor.is_floating_point() or tensor.is_complex())
 
 
@@ -76,7 +81,7 @@ def compare_constants(
     ours: Mapping[str, Fingerprint], theirs: Mapping[str, Fingerprint], here: str, there: str
 ) -> tuple[str | None, str | None]:
     """A reason to refuse, and a warning."""
-    differing = [name for name in ours if name in theirs and not ours[name].matches(theirs[name])]
+    differing = [name for name in ours if name in theirs and ours[name].conflicts_with(theirs[name])]
     firm = [name for name in differing if ours[name].is_firm and theirs[name].is_firm]
     if not differing:
         return None, None
@@ -91,54 +96,70 @@ def architecture_of(model: nn.Module | None) -> dict[str, str]:
     """The class of the model and of each of its innermost modules, which tells networks of the same shapes apart."""
     modules = getattr(model, "_orig_mod", model).named_modules() if model is not None else ()
     return {
-        plain_name(path) or "the model": type(module).__name__
+        plain_name(f"{path}.").removesuffix(".") or "the model": type(module).__name__
         for path, module in modules
         if not path or next(module.children(), None) is None
     }
 
 
 class Constants:
-    """Built with the optimizer, so that it can tell the buffers that the first forward pass has already changed."""
+    """Built with the optimizer, so that it can tell what has changed by the first step, and so is not constant."""
 
     def __init__(self, layout: Layout) -> None:
-        self._at_first = {name: Fingerprint.of(buffer) for name, (buffer, _) in _buffers(layout).items()}
+        # Parameters that want gradients but are not this optimizer's may be another's, as in a GAN.
+        others = {name: tensor for name, tensor in _parameters(layout).items() if tensor.requires_grad}
+        buffers = {name: buffer for name, (buffer, _) in _buffers(layout).items()}
+        self._at_first = {name: Fingerprint.of(tensor) for name, tensor in (others | buffers).items()}
         self._watched: dict[str, Fingerprint] = {}
+        self._known: set[str] | None = None
 
     def fingerprints(self, layout: Layout, has_trained: bool) -> dict[str, Fingerprint]:
-        """For comparing with other workers. From now on, the saved buffers among them are watched."""
-        frozen = {
-            n: t
-            for n, t in other_tensors(layout.model, layout.tensors)
-            if isinstance(t, nn.Parameter) and not t.requires_grad
-        }
-        found = {
-            name: Fingerprint.of(tensor)._replace(is_firm=not has_trained)
-            for name, tensor in (frozen | layout.frozen).items()
-        }
-        self._watched = {}
+        """For comparing with other workers. From now on, those that belong to the model's state are watched."""
+        found, watched = {}, []
+        for name, parameter in _parameters(layout).items():
+            now, first = Fingerprint.of(parameter), self._at_first.get(name)
+            if first is None or name in layout.frozen:
+                found[name] = now._replace(is_firm=not has_trained)
+                watched.append(name)
+            elif first.matches(now) and not has_trained:
+                found[name] = now._replace(is_firm=False)
         for name, (buffer, is_saved) in _buffers(layout).items():
             now, first = Fingerprint.of(buffer), self._at_first.get(name)
             is_constant = first is not None and first.matches(now)
-            if is_saved:
-                self._watched[name] = now
-            if is_saved or is_constant:  # the others are caches. So may these be, with another length on each worker.
-                found[name if is_saved else f"{name} of shape {now.shape}"] = now._replace(
-                    is_firm=is_constant and not has_trained
-                )
+            if is_saved or is_constant:
+                is_firm = is_constant and not (has_trained or is_counter(buffer))
+                found[name] = now._replace(is_firm=is_firm, may_be_a_cache=not is_saved)
+            if is_saved and not is_counter(buffer):
+                watched.append(name)
+        self._watched, self._known = _samples(layout, watched), set(_parameters(layout))
         return found
 
     def warn_of_changes(self, layout: Layout) -> None:
-        buffers = _buffers(layout)
-        changed = [
-            n for n, then in self._watched.items() if n in buffers and not then.matches(Fingerprint.of(buffers[n][0]))
-        ]
+        now = _samples(layout, self._watched)
+        changed = [name for name in now if not self._watched[name].matches(now[name])]
+        if self._known is not None:
+            changed += [name for name in _parameters(layout) if name not in self._known]
+            self._known.update(changed)
         if changed:
             logger.warning(
-                "These buffers change in training but do not travel, so the center has each worker's own: %s. "
-                "To average them like weights, name them in `buffers`.",
+                "These tensors have changed since the first step but do not travel, so the center has each worker's "
+                "own: %s. To average floating-point ones like weights, name them in `buffers`.",
                 ", ".join(f"'{name}'" for name in changed[:8]) + f" and {len(changed) - 8} more" * (len(changed) > 8),
             )
         self._watched = {name: then for name, then in self._watched.items() if name not in changed}
+
+
+def _samples(layout: Layout, names: Iterable[str]) -> dict[str, Fingerprint]:
+    """Frozen weights may be billions, and are looked at with every checkpoint. So only a few values of each count."""
+    tensors = {name: some_values(tensor) for name, tensor in _parameters(layout).items() if tensor.numel()}
+    tensors |= {name: buffer for name, (buffer, _) in _buffers(layout).items()}
+    return {name: Fingerprint.of(tensors[name]) for name in names if name in tensors}
+
+
+def _parameters(layout: Layout) -> dict[str, Tensor]:
+    """Those that do not travel."""
+    others = other_tensors(layout.model, layout.tensors)
+    return {name: tensor for name, tensor in others if isinstance(tensor, nn.Parameter)} | layout.frozen
 
 
 def _buffers(layout: Layout) -> dict[str, tuple[Tensor, bool]]:
@@ -146,5 +167,7 @@ def _buffers(layout: Layout) -> dict[str, tuple[Tensor, bool]]:
     return {
         name: (buffer, attribute not in module._non_persistent_buffers_set)
         for name, module, attribute in buffer_slots(layout.model)
-        if name not in layout.named and not is_counter(buffer := getattr(module, attribute)) and not buffer.is_meta
+        if name not in layout.named
+        and attribute != "num_batches_tracked"
+        and not (buffer := getattr(module, attribute)).is_meta
     }

@@ -26,7 +26,7 @@ class Stats:
     wait_seconds: float
     """Time in which training stood still for the link or for other workers."""
     distance: float
-    """The 2-norm of x - c."""
+    """The 2-norm of x - c, over the parameters."""
     alpha: float
     beta: float
     workers: int

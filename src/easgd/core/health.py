@@ -47,7 +47,8 @@ class Health:
             )
             if len(recent) >= MAX_RESETS:
                 raise DivergedError(
-                    f"{worker} {fault} again after {MAX_RESETS} resets. Those updates did not reach the center. "
+                    f"{worker} {fault} again after {MAX_RESETS} resets. Those updates were dropped, but smaller "
+                    "ones before them may have harmed the center. "
                     "Lower the learning rate or clip the gradients, and check that worker's data and device."
                 )
             logger.warning("%s %s: its update was dropped and it restarts from the center", worker, fault.rstrip(","))

@@ -21,8 +21,8 @@ COPY_TILE = 2**24
 
 
 def plain_name(name: str) -> str:
-    """The name that a tensor has without `torch.compile`."""
-    return name.replace("_orig_mod.", "")
+    """The name that a tensor has without `torch.compile` and activation checkpointing."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 def named_parameters(groups: Sequence[Mapping[str, Any]], model: nn.Module | None) -> dict[str, Tensor]:
@@ -70,6 +70,15 @@ def flat_slices(tensor: Tensor, start: int, stop: int) -> list[Tensor]:
     before = flat_slices(tensor[first], head, row) if head else []
     whole = [tensor[first + bool(head) : last]] if first + bool(head) < last else []
     return before + whole + (flat_slices(tensor[last], 0, tail) if tail else [])
+
+
+def some_values(tensor: Tensor, count: int = 64) -> Tensor:
+    """A view along its longest side. It picks the same values from a copy with other strides."""
+    line = tensor.detach().view(1) if tensor.dim() == 0 else tensor.detach()
+    while line.dim() > 1:
+        shortest = min(range(line.dim()), key=line.size)
+        line = line.select(shortest, line.size(shortest) // 2)
+    return line[:: -(-len(line) // count)]
 
 
 class Layout:

@@ -22,7 +22,7 @@ logger = logging.getLogger("easgd")
 DEFAULT_RATIO = 30.0
 SAMPLES = 9
 PEAK_SHARE = 0.1
-RUINOUS_MULTIPLE = 100.0
+RUINOUS_MULTIPLE, ABSURD_MULTIPLE = 100.0, 1000.0
 
 
 @dataclass
@@ -53,13 +53,15 @@ class OutlierGuard:
         scaled = [gap * max(1.0, work / then) for gap, then in self.samples]
         usual = max(statistics.median_high(scaled), PEAK_SHARE * self.peak) if scaled else usual_elsewhere
         doubt = 10.0 if len(scaled) in (1, 2) else 1.0
-        return (
-            max(ratio * usual * doubt * self.slack, 2 * math.hypot(*self.latest.values())) + allowance
-            if usual
-            else math.inf
-        )
+        # Whatever the rate, and with nothing to judge by too, no healthy update is that many times the weights.
+        jump = min(ratio * usual * doubt + allowance if usual else math.inf, ABSURD_MULTIPLE * self.scale or math.inf)
+        return max(jump * self.slack, 2 * math.hypot(*self.latest.values()))
 
-    def note_accepted(self, offset: int, distance: float, ends_period: bool) -> None:
+    @property
+    def has_history(self) -> bool:
+        return len(self.samples) > 2
+
+    def note_accepted(self, worker: str, offset: int, distance: float, ends_period: bool) -> None:
         self.latest[offset] = distance
         gap = math.hypot(*self.latest.values())
         if ends_period and gap and self.last_work:
@@ -69,9 +71,10 @@ class OutlierGuard:
             self.slack = max(1.0, self.slack / 2)
         if gap > RUINOUS_MULTIPLE * self.scale > 0:
             logger.warning(
-                "The center is probably ruined: an update of norm %.3g has reached it, over %g times the weights that "
-                "it began with. Go back to an earlier checkpoint, and lower the learning rate or clip the gradients.",
+                "The center is probably ruined: an update of norm %.3g from %s has reached it, over %g times the "
+                "weights that it began with. Go back to a checkpoint, and lower the rate or clip the gradients.",
                 gap,
+                worker,
                 RUINOUS_MULTIPLE,
             )
             self.scale = math.inf

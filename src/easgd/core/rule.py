@@ -27,6 +27,7 @@ from easgd.util.errors import UsageError
 Rule = Literal["elastic", "delayed"]
 DEFAULT_BETA = 0.9
 DEFAULT_DELAYED_ALPHA = 0.5
+EXPLOSION = 1e4
 # How many of float32's last bits each 16-bit type lacks.
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 
@@ -140,6 +141,16 @@ def take_gaps_(weights: list[Tensor], centers: list[Tensor], gaps: list[Tensor])
     else:
         torch._foreach_copy_(gaps, weights)
         torch._foreach_sub_(gaps, centers)
+
+
+def buffer_squares(gap: Tensor, center: Tensor, has_settled: bool) -> Tensor:
+    """What buffers add to a gap's squared norm: nothing, unless they are not finite or have exploded.
+
+    A running variance follows the square of the inputs, so in a healthy run it can swing far more than any weight does.
+    At first it may also be far from its starting value.
+    """
+    has_exploded = (gap.abs().sum() > EXPLOSION * (center.abs().sum() + len(center))) & has_settled
+    return gap.dot(gap) * has_exploded
 
 
 def screen_gap_(gap: Tensor, squares: list[Tensor], limit: float) -> Tensor:

@@ -69,7 +69,8 @@ class Staging:
 
     def empty(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Host memory is pinned where a GPU will copy it, which it can then do in the background."""
-        return torch.empty(size, dtype=dtype, device=device, pin_memory=bool(self._stream) and device.type == "cpu")
+        with torch.inference_mode(False):  # or no other thread could write to it
+            return torch.empty(size, dtype=dtype, device=device, pin_memory=bool(self._stream) and device.type == "cpu")
 
     def pool(self, dtype: torch.dtype, device: torch.device) -> BufferPool:
         return BufferPool(lambda size: self.empty(size, dtype, device))
@@ -127,6 +128,6 @@ class Staging:
         """A device buffer, and the event after which its last user is done with it."""
         if (free := self._free[like.dtype]) and len((entry := free.popleft())[0]) >= len(like):
             return entry
-        buffer = torch.empty(len(like) + 4 * BLOCK, dtype=like.dtype, device=self.device)
+        buffer = self.empty(len(like) + 4 * BLOCK, like.dtype, self.device)
         buffer.record_stream(side)  # or dropping the optimizer would free it in the middle of a copy
         return buffer, torch.cuda.current_stream(self.device).record_event()

@@ -109,6 +109,10 @@ class Exchange(Protocol):
     def is_urgent(self) -> bool:
         """The worker must restart from the center, without waiting for a fragment's turn."""
 
+    @property
+    def others_training(self) -> int:
+        """After `leave`, how many workers go on moving the center."""
+
     def collect(self, fragment: Fragment, *, last: bool = False) -> Round | None:
         """Wait for the fragment's previous exchange. None means that the center is out of reach, so skip this one."""
 
@@ -149,7 +153,7 @@ class Connector(Protocol):
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """Give workers that start together the same weights."""
 
-    def look(self, layout: Layout, options: ExchangeOptions) -> Tensor | None:
+    def look(self, layout: Layout, options: ExchangeOptions, constants: Mapping[str, Fingerprint]) -> Tensor | None:
         """The flat center, if there is one that this worker would start from. It does not join."""
 
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[Exchange, bool]:

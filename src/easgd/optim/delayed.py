@@ -119,8 +119,12 @@ class DelayedStepper(Stepper):
             self.layout.read_(staged, fragment.start)
             distance, leads, limit = update.distance, self._leads(), self._limit(collected)
 
+            has_history = self.state.guard.has_history
+
             def prepare() -> None:
-                distance.copy_(self._to_gap_(staged, fragment, center, leads, limit), non_blocking=staged.is_cuda)
+                distance.copy_(
+                    self._to_gap_(staged, fragment, center, leads, limit, has_history), non_blocking=staged.is_cuda
+                )
                 self._to_update_(staged, fragment, center, data, trail, is_new_trail, collected.rates.beta)
 
             # Only the copy and the leads need live tensors. On a CPU the rest is slow, so it runs in the background.
@@ -155,14 +159,20 @@ class DelayedStepper(Stepper):
         return size if self._coupling.center_momentum else 0
 
     def _to_gap_(
-        self, values: Tensor, fragment: Fragment, center: OffsetVector, leads: list[Tensor | None], limit: float
+        self,
+        values: Tensor,
+        fragment: Fragment,
+        center: OffsetVector,
+        leads: list[Tensor | None],
+        limit: float,
+        has_history: bool,
     ) -> Tensor:
         """Turns a copy of the weights into their gap, and returns its norm."""
         scratch, squares = self._scratch(fragment), []
         for span in tiles(len(fragment), self.staging.tile):
-            gap = values[span].sub_(center.read(span, scratch))
+            gap = values[span].sub_(center_tile := center.read(span, scratch))
             self._subtract_(gap, fragment.start + span.start, leads)
-            squares.append(gap.dot(gap))
+            squares.append(self._squares(gap, center_tile, fragment.start + span.start, has_history))
         return rule.screen_gap_(values, squares, limit)
 
     def _to_update_(

@@ -57,9 +57,10 @@ class ElasticStepper(Stepper):
         with self._center_on_device(fragment) as center:
             for span in tiles(len(fragment), self.staging.tile):
                 start, gap = fragment.start + span.start, scratch[: span.stop - span.start] if codec else data[span]
-                rule.take_gaps_(*layout.match(layout.tensors, start, center.read(span, center_scratch), gap))
+                center_tile = center.read(span, center_scratch)
+                rule.take_gaps_(*layout.match(layout.tensors, start, center_tile, gap))
                 self._subtract_(gap, start, leads)
-                squares.append(gap.dot(gap))
+                squares.append(self._squares(gap, center_tile, start, self.state.guard.has_history))
                 if codec:
                     codec.encode_(gap, codec.part(data, span))
         update.distance.copy_(rule.screen_gap_(data, squares, self._limit(collected)), non_blocking=data.is_cuda)

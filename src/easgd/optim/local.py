@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from numbers import Real
 from typing import Any
 
 import torch
@@ -96,6 +97,11 @@ def _unscale_(parameters: Iterable[Tensor], grad_scale: Tensor | None) -> None:
         torch._foreach_div_(values, grad_scale.to(values[0].device))
 
 
+def _rate(value: Any) -> float:
+    """One where there is none, or where reading it would wait for a device."""
+    return float(value) if isinstance(value, Real) or (isinstance(value, Tensor) and value.is_cpu) else 1.0
+
+
 class LocalStep:
     """Drives the wrapped optimizer, and makes up for what stock optimizers lack."""
 
@@ -114,15 +120,20 @@ class LocalStep:
             return [self.optimizer.lead(tensor) for tensor in tensors]
         return [None] * len(tensors)
 
+    @property
+    def is_evaluating(self) -> bool:
+        """A schedule-free optimizer's `eval()` has put other weights in the model."""
+        return self.optimizer.param_groups[0].get("train_mode") is False
+
     def work(self) -> float:
-        """Roughly in proportion to how far a step moves the weights. A rate on a GPU cannot be read without waiting."""
+        """Roughly in proportion to how far a step moves the weights."""
         if len(self._group_sizes) != len(groups := self.optimizer.param_groups):
             self._group_sizes = [
                 math.sqrt(sum(p.numel() for p in group["params"] if p.requires_grad)) for group in groups
             ]
-        rates = (group.get("lr") for group in groups)
-        known = (float(lr) if lr is not None and getattr(lr, "is_cpu", True) else 1.0 for lr in rates)
-        return sum(lr * size for lr, size in zip(known, self._group_sizes, strict=True))
+        # Optimizers that find their own rate, such as Prodigy and D-Adaptation, keep it as `d`.
+        pairs = zip(groups, self._group_sizes, strict=True)
+        return sum(_rate(group.get("lr")) * _rate(group.get("d")) * size for group, size in pairs)
 
     def forget(self) -> None:
         """Drop the momentum and gradients of weights that have just been replaced."""

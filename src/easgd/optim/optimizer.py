@@ -164,9 +164,10 @@ class ElasticOptimizer(Optimizer):
             return
         running = self._running or self._start()
         center, layout = running.finish(), running.layout
-        self._warn_of_learning_buffers(layout)
+        self._warn_of_changed_constants(layout)
         # The center is kept for good, so it moves off the device.
         self._elastic.center = dict(zip(layout.named, layout.views(center.cpu()), strict=True))
+        self._others_training = running.exchange.others_training
         self._running, self._final_layout, self._finished = None, layout, True
 
     def center(self) -> list[Tensor]:
@@ -273,16 +274,22 @@ class ElasticOptimizer(Optimizer):
     def _new_layout(self) -> Layout:
         return Layout(named_parameters(self.param_groups, self._model), self._model, self._options.buffers)
 
-    def _warn_of_learning_buffers(self, layout: Layout) -> None:
+    def _warn_of_changed_constants(self, layout: Layout) -> None:
         """Whenever the center is taken for a model, and never in a step, since it waits for the device."""
         if self._counters.rates.workers > 1:
             self._constants.warn_of_changes(layout)
 
     def _center_parts(self, layout: Layout) -> Parts:
         if self._running:
-            self._warn_of_learning_buffers(layout)
+            self._warn_of_changed_constants(layout)
             return self._running.exchange.latest_center()
-        center = None if self._finished else self._connector.look(layout, self._options)
+        center = None
+        if not self._finished and not isinstance(self._connector, AllReduceConnector):
+            constants = self._constants.fingerprints(layout, has_trained=self._elastic.center is not None)
+            center = self._connector.look(layout, self._options, constants)
+        elif others := vars(self).pop("_others_training", 0):
+            message = "This is the center as it was at finish(). %d other worker(s) were still training."
+            logger.warning(message, others)
         return iter([(0, self._offer(layout, layout.empty()) if center is None else center)])
 
     def _offer(self, layout: Layout, flat: Tensor) -> Tensor:
@@ -304,7 +311,7 @@ class ElasticOptimizer(Optimizer):
             )
             center = dict(zip(layout.named, _gather(layout, parts, torch.device("cpu")), strict=True))
         if self._running:
-            self._warn_of_learning_buffers(self._running.layout)
+            self._warn_of_changed_constants(self._running.layout)
             self._running.settle()
         return self._elastic.to_dict(center) | {"parameters": list(named_parameters(self.param_groups, self._model))}
 

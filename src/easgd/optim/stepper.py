@@ -43,8 +43,8 @@ class Stepper(ABC):
         self.layout.refresh()
         self.restart_if_urgent()
         self.state.guard.note_step(self.local.work())
-        loss = self._step(local_step)
-        self._watch.note_step()
+        loss = self._step(lambda: self._watch.around(local_step))
+        self._watch.note_own_move()
         self.context.stopwatch.note_step()
         self.exchange.note_step()
         self.exchange.prefetch(self._steps_until_collected)
@@ -57,11 +57,12 @@ class Stepper(ABC):
         fragments = self._fragments(self.schedule.in_turn())
         for fragment in fragments:
             self._exchange(fragment, last=last, leaving=last and fragment is fragments[-1])
+        self._watch.note_own_move()
 
     def finish(self) -> Tensor:
         """Make the last exchange and leave. Returns the flat center."""
         self.layout.refresh()
-        if were_replaced := self._watch.were_replaced():
+        if were_replaced := self._watch.were_replaced() and not self.local.is_evaluating:
             logger.warning("Other weights were loaded after the last step, so finish() sends nothing to the center.")
         for _ in range(MAX_LAST_EXCHANGES):
             # A center that restarts may hold any part of the last update. A fresh gap is right whatever it holds.
@@ -81,6 +82,7 @@ class Stepper(ABC):
     def restart(self, reason: Restart) -> None:
         """Give the worker the center's weights, and if it diverged, nothing of its own past."""
         self.layout.assign(self._collected_center())
+        self._watch.note_own_move()
         if reason == "diverged":
             self.local.forget()
 
@@ -128,6 +130,13 @@ class Stepper(ABC):
     def _limit(self, collected: Round) -> float:
         ratio = self.context.options.outlier_ratio
         return self.state.guard.limit(ratio, collected.allowance, collected.usual_elsewhere) if ratio else math.inf
+
+    def _squares(self, gap: Tensor, center: Tensor, start: int, judges_buffers: bool) -> Tensor:
+        """A tile's share of its fragment's squared distance."""
+        if (parameters := max(0, self.layout.parameter_size - start)) >= len(gap):
+            return gap.dot(gap)
+        own = gap[:parameters].dot(gap[:parameters])
+        return own + rule.buffer_squares(gap[parameters:], center[parameters:], judges_buffers)
 
     def _pull_(self, gap: Tensor, start: int, collected: Round) -> None:
         weights, gaps = self.layout.match(self.layout.tensors, start, gap)

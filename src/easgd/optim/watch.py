@@ -1,44 +1,52 @@
 """Noticing that other weights were loaded into the model after its last step."""
 
-from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from easgd.core.layout import Layout
+from easgd.core.layout import Layout, some_values
 
-TENSORS, VALUES = 8, 64
-# Loops that clamp or renormalise their weights after each step move them, too, but by no more than a step does.
+TENSORS = 8
+# Loops that clamp or renormalise their weights after each step move them, too, but by about as much as a step does.
 STEPS_MULTIPLE = 3.0
 
 
 class WeightWatch:
-    """Keeps a few of the weights' values from the last two steps. It never waits for the device."""
+    """Keeps a few of the weights' values from around the last step. It waits for the device only when asked."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._samples: deque[Tensor] = deque(maxlen=2)
+        names = [name for name, tensor in layout.named.items() if tensor.requires_grad and tensor.numel()]
+        self._names = names[:: -(-len(names) // TENSORS) or 1]
         self.renew()
+        self._last = self._sample()
+        self._moves: list[tuple[Tensor, Tensor]] = []
+        """Before and after whatever the user did ahead of the last step, and before and after its local step."""
 
     def renew(self) -> None:
         """Once a period, since the weights' memory may have been replaced."""
-        tensors = [tensor for tensor in self._layout.tensors if tensor.requires_grad and tensor.numel()]
-        self._views = [_some_values(tensor.detach()) for tensor in tensors[:: -(-len(tensors) // TENSORS) or 1]]
+        self._views = [some_values(self._layout.named[name]) for name in self._names]
 
-    def note_step(self) -> None:
-        if self._views:
-            self._samples.append(torch.cat(self._views))
+    def around(self, local_step: Callable[[], Any]) -> Any:
+        before, result = self._sample(), local_step()
+        self._moves = [(self._last, before), (before, self._sample())]
+        return result
+
+    def note_own_move(self) -> None:
+        """The optimizer has finished moving the weights, for now."""
+        self._last = self._sample()
 
     def were_replaced(self) -> bool:
         self.renew()
-        if len(self._samples) < 2 or len(now := torch.cat(self._views)) != len(self._samples[0]):
-            return False
-        before, last = (sample.float() if sample.itemsize < 4 else sample for sample in self._samples)
-        return bool((now - last).norm() > STEPS_MULTIPLE * (last - before).norm())
+        usual = max(map(_distance, self._moves), default=None)
+        return usual is not None and _distance((self._last, self._sample())) > STEPS_MULTIPLE * usual
+
+    def _sample(self) -> Tensor:
+        return torch.cat(self._views) if self._views else torch.zeros(1)
 
 
-def _some_values(tensor: Tensor) -> Tensor:
-    while not tensor.is_contiguous() and tensor.dim() > 1:
-        tensor = tensor[0]
-    line = tensor.view(-1) if tensor.is_contiguous() else tensor
-    return line[:: -(-len(line) // VALUES)]
+def _distance(move: tuple[Tensor, Tensor]) -> float:
+    before, after = (sample.cpu().double() for sample in move)
+    return float((after - before).norm())

@@ -1,6 +1,7 @@
 """Messages over a Gloo group of two. Gloo aborts on a message larger than its buffer, so sizes go first."""
 
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -19,9 +20,14 @@ def send(group: dist.ProcessGroup, peer: int, frames: Frames, on_progress: Calla
     _move(dist.isend, map(tensor_of, frames), peer, group, on_progress)
 
 
-def receive(group: dist.ProcessGroup, peer: int, on_progress: Callable[[], None] = lambda: None) -> list[Buffer]:
+def receive(
+    group: dist.ProcessGroup, peer: int, on_progress: Callable[[], None] = lambda: None, *, is_idle: bool = False
+) -> list[Buffer]:
+    """If `is_idle`, no message is due, so the group's timeout applies only once one has begun."""
     sizes = torch.empty(2, dtype=torch.long, device="cpu")
-    dist.recv(sizes, peer, group)
+    work = dist.irecv(sizes, peer, group)
+    assert work is not None
+    work.wait(timedelta(days=365)) if is_idle else work.wait()
     frames = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes.tolist() if size]
     _move(dist.irecv, frames, peer, group, on_progress)
     return [bytes_of(frame) for frame in frames]

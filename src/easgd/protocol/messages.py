@@ -234,6 +234,7 @@ class Busy(Reply, frozen=True):
 
     seeded: Count = 0
     """The values that have arrived so far."""
+    is_seeding: bool = True
 
 
 class Rejoin(Reply, frozen=True):

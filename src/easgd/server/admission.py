@@ -1,10 +1,16 @@
 """Whether a worker trains the same model as the job, in the same way."""
 
+from contextlib import suppress
+from typing import Any
+
 import msgspec
+import yaml
 
 from easgd.core.constants import compare_constants
 from easgd.core.identity import identity_difference
+from easgd.core.layout import plain_name
 from easgd.core.manifest import have_names, names_in
+from easgd.core.rule import choose_coupling
 from easgd.protocol.messages import Identity
 
 SIDES = "this worker", "the job"
@@ -41,7 +47,24 @@ def warning_for(worker: Identity, job: Identity) -> str | None:
     return compare_constants(worker.constants, job.constants, *SIDES)[1]
 
 
+def from_snapshot(identity: dict[str, Any], config_yaml: str) -> Identity:
+    """The first release saved no rule, though a trainer's job has it in its settings."""
+    saved = msgspec.convert(identity, Identity)
+    rule = saved.rule
+    with suppress(yaml.YAMLError, TypeError, KeyError, AttributeError, ValueError):
+        settings = yaml.safe_load(config_yaml)["easgd"]
+        rule = (
+            rule
+            or choose_coupling(
+                settings.get("rule", "elastic"), 1, None, None, None, settings.get("center_momentum", 0)
+            ).describe()
+        )
+    return msgspec.structs.replace(
+        saved, rule=rule, weights=[(plain_name(name), shape) for name, shape in saved.weights]
+    )
+
+
 def completed(job: Identity, worker: Identity) -> Identity:
-    """A snapshot from an earlier release lacks these fields, and so does a job whose first worker gave no `model`."""
-    lacking = (name for name in ("rule", "architecture", "constants") if not getattr(job, name))
+    """A snapshot from the first release lacks these fields, and so does a job whose first worker gave no `model`."""
+    lacking = (name for name in ("architecture", "constants") if not getattr(job, name))
     return msgspec.structs.replace(job, **{name: getattr(worker, name) for name in lacking})

@@ -136,7 +136,7 @@ class Center:
 
     def _look(self, look: m.Look) -> list[m.Buffer]:
         if self._identity is None or not self.is_seeded:
-            return m.encode(m.Busy(self._seeded))
+            return m.encode(m.Busy(self._seeded, is_seeding=self._seeder is not None))
         if look.identity and (difference := admission.model_difference(look.identity, self._identity)):
             return m.encode(m.Refused(difference))
         if look.identity and (names := admission.other_order(look.identity, self._identity)):
@@ -195,7 +195,7 @@ class Center:
         away = now - member.last_step
         if away >= self.limits.absence and self.version > member.version_seen:
             return self._reset(
-                member, f"it took no step for {away:.0f} s (the absence limit) while the center moved on"
+                member, f"it took no step for {away:.0f} s (--absence, or exchange.absence) while the center moved on"
             )
         member.last_step, member.version_seen = now, self.version
         return None
@@ -362,7 +362,9 @@ class Center:
         }
 
     def load_state_dict(self, state: dict[str, Any], now: float) -> None:
-        self._identity = msgspec.convert(state["identity"], m.Identity)
+        self._identity = admission.from_snapshot(
+            state["identity"], state["job"]["plan"]["config"] if state["job"] else ""
+        )
         self._values = torch.cat([tensor.flatten() for tensor in state["center"].values()])
         self._job_id, self.version, self._version_at_start = state["job_id"], state["version"], state["version"]
         self._downtime, self._restored = max(0.0, time.time() - state["saved_at"]), True

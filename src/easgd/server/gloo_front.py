@@ -34,7 +34,7 @@ class GlooFront:
 
     def _serve(self, rank: int, group: dist.ProcessGroup) -> None:
         try:
-            while frames := gloo.receive(group, rank):
+            while frames := gloo.receive(group, rank, is_idle=True):
                 gloo.send(group, rank, self._service.answer(frames))
         except Exception as error:
             logger.warning(

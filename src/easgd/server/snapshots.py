@@ -13,6 +13,7 @@ from typing import IO, Any
 import torch
 
 from easgd.core.codec import TILE
+from easgd.core.layout import STATISTICS
 from easgd.util.files import DamagedFileError, atomic_file, load_tensors
 from easgd.util.memory import bytes_of
 
@@ -75,8 +76,9 @@ class Snapshots:
 
 def _scale_of(state: dict[str, Any]) -> float:
     """The root mean square of the center's weights. Below 1, growth is no sign of ruin."""
-    tiles = [tile for tensor in state["center"].values() for tile in tensor.flatten().split(TILE)]
-    return math.sqrt(max(1.0, sum(float(tile.dot(tile)) for tile in tiles) / sum(map(len, tiles))))
+    weights = [tensor for name, tensor in state["center"].items() if not name.endswith(STATISTICS)]
+    tiles = [tile for tensor in weights for tile in tensor.flatten().split(TILE)]
+    return math.sqrt(max(1.0, sum(float(tile.dot(tile)) for tile in tiles) / max(1, sum(map(len, tiles)))))
 
 
 def _write_in_tiles(file: IO[bytes], state: dict[str, Any], scratch_folder: Path) -> None:

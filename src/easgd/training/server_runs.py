@@ -60,10 +60,13 @@ def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progres
         )
         coupling, data = worker.optimizer.coupling, worker.task.fingerprint()
         service.replan(identity_of(worker.layout, coupling, None, data, job_settings(worker)), proposed_plan(worker))
-        front = GlooFront(service, groups)
     stop, everyone_left = StopRequest(), True
     try:
-        job.join()
+        try:
+            job.join()
+        finally:
+            if service:  # only now, so that it is the host that seeds the center, which costs it no transfer
+                front = GlooFront(service, groups)
         summary = job.run(stop)
     finally:
         client.close()

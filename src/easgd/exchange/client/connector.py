@@ -1,16 +1,18 @@
 """Connecting to a center server: by address for a user's own loop, and through the trainer's client."""
 
+import logging
 import re
 import socket
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from weakref import WeakKeyDictionary
 
 import msgspec
 from torch import Tensor
 
 from easgd.core.constants import Fingerprint, architecture_of
-from easgd.core.layout import Layout
+from easgd.core.layout import Layout, some_values
 from easgd.core.rule import Coupling
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, ExchangeOptions
@@ -23,6 +25,12 @@ from easgd.protocol.security import Address, Keys
 from easgd.protocol.zmq_link import ZmqLink
 from easgd.util.checks import require
 from easgd.util.errors import UsageError
+from easgd.util.memory import digest_all
+
+logger = logging.getLogger("easgd")
+
+# This process's workers, with their centers and a digest of the weights that they came with.
+_joined: WeakKeyDictionary[ServerExchange, tuple[Address, str | None]] = WeakKeyDictionary()
 
 
 def new_worker_id() -> str:
@@ -72,7 +80,7 @@ class ThreadConnector:
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """A worker takes the center's weights when it joins."""
 
-    def look(self, layout: Layout, options: ExchangeOptions) -> None:
+    def look(self, layout: Layout, options: ExchangeOptions, constants: Mapping[str, Fingerprint]) -> None:
         pass
 
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[ServerExchange, bool]:
@@ -102,13 +110,17 @@ class AddressConnector:
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """A worker takes the center's weights when it joins."""
 
-    def look(self, layout: Layout, options: ExchangeOptions) -> Tensor | None:
+    def look(self, layout: Layout, options: ExchangeOptions, constants: Mapping[str, Fingerprint]) -> Tensor | None:
         """It may change the layout's order to the job's."""
         with closing(Connection(ZmqLink(self._address, Keys.find()), "this worker", options.timeout)) as connection:
-            reply, _ = connection.call(m.Look(0, 1, identity_of(layout)))
+            reply, _ = connection.call(m.Look(0, 1, identity_of(layout, constants=constants)))
             if isinstance(reply, m.Reorder):
                 layout.reorder(reply.names)
             elif not isinstance(reply, m.Chunk):
+                if isinstance(reply, m.Busy) and reply.is_seeding:
+                    logger.warning(
+                        "%s is still being seeded. In its place, this is this worker's own.", connection.link.name
+                    )
                 return None
             center = layout.empty()
             for span in chunks(layout.size):
@@ -119,9 +131,27 @@ class AddressConnector:
         return center
 
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[ServerExchange, bool]:
+        first_weights = (
+            None
+            if context.state.center
+            else digest_all(
+                some_values(tensor)
+                for _, tensor in sorted(context.layout.named.items())
+                if tensor.requires_grad and tensor.numel()
+            )
+        )
         client = dial(self._address, Keys.find(), self._worker_id or new_worker_id(), context.options.timeout)
         try:
-            return ThreadConnector(client).open(context, offer)
+            exchange, restart = ThreadConnector(client).open(context, offer)
         except BaseException:
             client.close()
             raise
+        here = [weights for other, (address, weights) in _joined.items() if address == self._address and other.is_open]
+        if first_weights and any(weights not in (None, first_weights) for weights in here):
+            logger.warning(
+                "A second model in this process has joined %s, with other weights than the first. If it is another "
+                "network of the same shape, it needs a center of its own: this one averages the two.",
+                client.name,
+            )
+        _joined[exchange] = self._address, first_weights
+        return exchange, restart

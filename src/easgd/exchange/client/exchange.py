@@ -47,10 +47,23 @@ class _Track:
     pushed: Delivery | None = None
     sent_in: int = 0
     """The session of its last push."""
+    sent_at: int = 0
+    """The step count then."""
     baseline: Delivery | None = None
     """The fetch against which this worker last took its gap, or from which it restarted."""
     workers: deque[int] = field(default_factory=lambda: deque(maxlen=3))
     """How many shared the center in its last exchanges."""
+
+    def worker_count(self) -> int:
+        """It falls by one a period. Workers that finish together leave one after another, and if each then counted at
+        once for a larger share, the last would replace their average by its own weights."""
+        assert self.fetched is not None
+        return max(int(self.fetched.first_reply.workers), self.workers[-1] - 1 if self.workers else 0)
+
+    def baseline_chunk(self) -> m.Chunk | None:
+        """None if the center has restarted since, or the worker has joined anew."""
+        is_current = self.baseline and self.fetched and self.baseline.session == self.fetched.session
+        return self.baseline.first_reply if self.baseline and is_current else None
 
 
 class ServerExchange:
@@ -67,9 +80,21 @@ class ServerExchange:
         self._pushes: deque[tuple[Update, Future[Delivery | None]]] = deque()
         self._dropped: list[float] = []
         """The distances of updates that were dropped since the last restart. The client adds to it."""
-        self._restarted_in = 0
+        self._restarted_in = self._steps = 0
+        self._is_leaving = False
         self._bytes_before, self._warned_of_cap = context.counters.bytes_sent, False
         self._finalizer = weakref.finalize(self, client.close)
+
+    @property
+    def is_open(self) -> bool:
+        return self._finalizer.alive
+
+    @property
+    def others_training(self) -> int:
+        """At the last fetch."""
+        return max(
+            (track.fetched.first_reply.workers - 1 for track in self._tracks.values() if track.fetched), default=0
+        )
 
     @property
     def is_urgent(self) -> bool:
@@ -82,7 +107,12 @@ class ServerExchange:
                 self._start_fetch(fragment)
             self._client.join(identity, partial(self._copy.seed, self._session))
             self._fetch(self._context.fragments, patiently=True)
-            return self._take_restart() is not None
+            # While a slow worker fetches what it has just seeded, others may already have trained on it.
+            versions = [track.fetched.first_reply.version for track in self._tracks.values() if track.fetched]
+            is_overtaken = (seeded_at := self._session.seeded_at) is not None and max(versions) > seeded_at
+            for track in self._tracks.values() if seeded_at is not None else ():
+                track.baseline = track.fetched
+            return self._take_restart() is not None or is_overtaken
         except OtherOrderError:
             self._finalizer.detach()  # the client lives on, for a try in the job's order
             raise
@@ -91,6 +121,9 @@ class ServerExchange:
             raise
 
     def collect(self, fragment: Fragment, *, last: bool = False) -> Round | None:
+        if last and not self._is_leaving:
+            self._is_leaving = True
+            self._learn_version()
         if last and len(self._pushes) >= LAST_PUSHES_IN_FLIGHT:
             with self._context.stopwatch.waiting():
                 self._client.wait(self._pushes[-LAST_PUSHES_IN_FLIGHT][1])
@@ -98,21 +131,27 @@ class ServerExchange:
             return None
         if self.is_urgent and not self._fetch(self._context.fragments, patiently=last):
             return None
-        track, coupling = self._tracks[fragment], self._context.options.coupling
+        restart, track = self._take_restart(), self._tracks[fragment]
         assert track.fetched is not None
-        restart, chunk = self._take_restart(), track.fetched.first_reply
-        # Workers that finish together leave one after another. If each then counted at once for a larger share, the
-        # last would replace their average by its own weights. So the count falls by one a period, and not at the end.
-        before = max(track.workers, default=0) if last else track.workers[-1] - 1 if track.workers else 0
-        rates = track.rates = coupling.asynchronous_rates(max(chunk.workers, before))
-        if rates != (asked := coupling.rates(rates.workers)) and not self._warned_of_cap:
+        chunk, baseline = track.fetched.first_reply, track.baseline_chunk()
+        track.rates = self._rates(track, last)
+        moved = chunk.travelled - baseline.travelled if baseline else math.inf
+        usual = chunk.largest_distance * self._context.schedule.tau  # the others' periods may be far shorter
+        return Round(track.rates, restart, track.sent_in == track.fetched.session, moved, usual)
+
+    def _rates(self, track: _Track, last: bool) -> Rates:
+        coupling, workers = self._context.options.coupling, track.worker_count()
+        rates = coupling.asynchronous_rates(workers)
+        if rates != (asked := coupling.rates(workers)) and not self._warned_of_cap:
             self._warned_of_cap = True
             message = "alpha=%g with beta=%g can diverge on %d asynchronous worker(s); capped at alpha=%g, beta=%g"
-            logger.warning(message, asked.alpha, asked.beta, rates.workers, rates.alpha, rates.beta)
-        is_known = track.baseline and track.baseline.session == track.fetched.session
-        moved = chunk.travelled - track.baseline.first_reply.travelled if track.baseline and is_known else math.inf
-        usual = chunk.largest_distance * self._context.schedule.tau  # the others' periods may be far shorter
-        return Round(rates, restart, track.sent_in == track.fetched.session, moved, usual)
+            logger.warning(message, asked.alpha, asked.beta, workers, rates.alpha, rates.beta)
+        if not last and self._steps - track.sent_at >= self._context.schedule.tau - 1:
+            return rates
+        # No later exchange may correct this one. So it counts as one among the workers of late, or for a straggler,
+        # among all the exchanges that the center has had since its previous one.
+        since = self._session.center_version - baseline.version if (baseline := track.baseline_chunk()) else 0
+        return coupling.asynchronous_rates(max(workers, since, *track.workers if last else ()))
 
     def center(self, fragment: Fragment) -> OffsetVector:
         return self._copy.view(fragment)
@@ -152,11 +191,13 @@ class ServerExchange:
         future.add_done_callback(confirm)
         self._pushes.append((update, future))
         track.fetch, track.sent_in, track.baseline = None, number, track.fetched
-        track.workers.append(track.rates.workers)
+        track.sent_at = self._steps
+        track.workers.append(track.worker_count())
 
     def note_step(self) -> None:
         if self._client.failure:
             raise self._client.failure
+        self._steps += 1
         self._session.note_step(self._context.stopwatch.step_seconds)
         self._reap_pushes()
 
@@ -179,16 +220,16 @@ class ServerExchange:
     def latest_center(self) -> Parts:
         """A download of its own, which leaves the copy that the next exchanges use alone."""
         size = self._context.layout.size
-        buffer = torch.empty(min(size, DOWNLOAD_VALUES), dtype=self._context.layout.dtype, device="cpu")
+        buffer = self._context.empty(min(size, DOWNLOAD_VALUES), CPU)
         for span in tiles(size, DOWNLOAD_VALUES):
             part = buffer[: span.stop - span.start]
             future = self._client.submit(partial(transfers.download, self._session, "latest", span.start, part))
             if not self._client.wait(future, patiently=False) or future.exception():
                 future.cancel()
                 logger.warning(
-                    "%s does not answer. In place of the center, this is %s's copy from its last exchange.",
-                    self._client.name,
+                    "In place of the center, this is %s's copy from its last exchange: %s",
                     self._session.worker,
+                    self._client.failure or f"{self._client.name} does not answer",
                 )
                 yield from self._copy.parts()  # all of it, so that old and new are not mixed
                 return
@@ -213,6 +254,17 @@ class ServerExchange:
 
     def close(self) -> None:
         self._finalizer()
+
+    def _learn_version(self) -> None:
+        """The last fetch may be old, and so may the last heartbeat."""
+        with self._context.stopwatch.waiting():
+            self._client.wait(
+                probe := self._client.submit(
+                    partial(transfers.download, self._session, "latest", 0, self._context.empty(1, CPU))
+                )
+            )
+        if delivery := probe.result():
+            self._session.note_version(delivery.first_reply.version)
 
     def _start_fetch(self, fragment: Fragment, exact: bool = False) -> Future[Delivery | None]:
         if (track := self._tracks[fragment]).fetch is None:
@@ -270,6 +322,8 @@ class ServerExchange:
                 self._tracks[update.fragment].pushed = delivery
                 counters.distances[update.fragment.index] = float(update.distance)
                 ends_period = update.fragment is self._context.fragments[-1]
-                self._context.state.guard.note_accepted(update.fragment.start, float(update.distance), ends_period)
+                self._context.state.guard.note_accepted(
+                    self._session.worker, update.fragment.start, float(update.distance), ends_period
+                )
                 self._context.state.health.exchanges += update.fragment.index == 0
                 self._pool.give(update.data)  # a void one's may still be being filled

@@ -35,6 +35,10 @@ class Session:
         self.number = 0
         self.unfit_since = 0
         """The newest session that began with the order to start from the center."""
+        self.seeded_at: int | None = None
+        """The center's version when this worker seeded it, if it did."""
+        self.center_version = 0
+        """The newest that this session has heard of."""
         self.window = 1
         """How many whole chunks may be in flight."""
         self.steps_per_second = 0.0
@@ -72,6 +76,9 @@ class Session:
         self._pulse += 1
         self._has_waited |= waits_for_link
 
+    def note_version(self, version: int) -> None:
+        self.center_version = max(self.center_version, version)
+
     def next_push(self) -> int:
         return next(self._push_numbers)
 
@@ -80,7 +87,7 @@ class Session:
         if reason:
             logger.warning("%s restarts from the center: %s", self.worker, reason)
         with self._lock:
-            self._state, self._push_numbers = "joining", count()
+            self._state, self._push_numbers, self.center_version = "joining", count(), 0
             if reason:
                 self.unfit_since = self.number + 1
             self.number += 1
@@ -102,6 +109,7 @@ class Session:
             self._say_whose_weights(welcome)
         self._has_been_welcomed = True
         self.plan, self._state = welcome.plan, "seeding"
+        self.seeded_at = welcome.resume_info.version if welcome.start == "seed" else None
         if welcome.start != "seed":
             self.note_member(welcome)
 
@@ -142,6 +150,7 @@ class Session:
             if report.sender != self.sender:
                 return
             self.window = reply.window
+            self.note_version(reply.resume_info.version)
             if self._state == "member" and (report.steps != self._reported_steps or report.waits_for_link):
                 self._resume_info, self._active_at = reply.resume_info, time.time()
             self._reported_steps = report.steps

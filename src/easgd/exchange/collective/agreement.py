@@ -46,8 +46,6 @@ def share_weights(ranks: RankGroup, tensors: Mapping[str, Tensor]) -> None:
             raise UsageError(f"the ranks' models differ: '{name}' is {' and '.join(sorted(dtypes))}")
         if len(digests) > 1 and not is_counter(tensors[name]):
             ranks.broadcast_(tensors[name], 0)
-        elif len(digests) > 1 and not name.endswith("num_batches_tracked"):
-            logger.warning("'%s' differs between the ranks. It is a single flag or count, so each keeps its own.", name)
 
 
 def agree_on_layout(ranks: RankGroup, context: ExchangeContext) -> None:

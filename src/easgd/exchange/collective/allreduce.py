@@ -41,7 +41,7 @@ class AllReduceExchange:
     """`device` is where the collectives work. Ranks act on a transfer's notes only when they collect its fragment,
     and not when it happens to end, so they all take the same decisions at the same steps."""
 
-    is_urgent = False
+    is_urgent, others_training = False, 0
 
     def __init__(self, context: ExchangeContext, ranks: RankGroup, center: Tensor, device: torch.device) -> None:
         self._context, self._ranks, self._center, self._device = context, ranks, center, device
@@ -96,10 +96,11 @@ class AllReduceExchange:
 
     def _judge(self, fragment: Fragment, distances: dict[str, float]) -> list[str]:
         """Returns the workers to reset."""
-        guard, accepted = self._context.state.guard, [d for d in distances.values() if not is_dropped(d)]
+        guard, accepted = self._context.state.guard, [name for name, d in distances.items() if not is_dropped(d)]
         # The largest, because the center's moves, and so every rank's next gap, are at most about that.
         if accepted:
-            guard.note_accepted(fragment.start, max(accepted), fragment is self._fragments[-1])
+            worker = max(accepted, key=distances.__getitem__)
+            guard.note_accepted(worker, fragment.start, distances[worker], fragment is self._fragments[-1])
         workers = self._health.workers_to_reset(distances, later_in_flight=len(self._fragments) - 1)
         if workers and all(distance <= 0 for distance in distances.values()):
             guard.note_everyone_jumped()

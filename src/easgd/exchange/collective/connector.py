@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from easgd.core.constants import Fingerprint
 from easgd.core.layout import Layout
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, ExchangeOptions
@@ -40,7 +41,7 @@ class AllReduceConnector:
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         agreement.share_weights(self._own_ranks(), tensors)
 
-    def look(self, layout: Layout, options: ExchangeOptions) -> None:
+    def look(self, layout: Layout, options: ExchangeOptions, constants: Mapping[str, Fingerprint]) -> None:
         pass
 
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[AllReduceExchange, bool]:
