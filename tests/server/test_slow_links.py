@@ -49,10 +49,10 @@ def test_a_job_on_a_slow_link_ends_on_exactly_its_budget_with_nobody_lost(tmp_pa
 def test_a_seeder_that_was_overtaken_while_it_joined_starts_from_the_center(tmp_path):
     center = Center(tmp_path)
     with Proxy(center) as proxy:
-        slow = Walker(proxy.address)
-        proxy.cut("Fetch", 1, "before")
-        proxy.on_cut = lambda: Walker(center.address).walk(20, by=1.0).optimizer.finish()
-        assert slow.walk(1, by=0.0).x[0] > 5
+        slow = Walker(proxy.address, size := (m.MAX_WINDOW + 1) * m.CHUNK_VALUES)
+        proxy.cut("Fetch", m.MAX_WINDOW + 1, "before")  # the first that must wait until the seeding has ended
+        proxy.on_cut = lambda: Walker(center.address, size).walk(8, by=1.0).optimizer.finish()
+        assert slow.walk(1, by=0.0).x[-1] > 2
 
 
 def test_in_a_stall_center_says_what_it_gives_and_a_checkpoint_never_downloads(tmp_path, caplog):

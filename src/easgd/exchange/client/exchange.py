@@ -108,7 +108,7 @@ class ServerExchange:
             self._client.join(identity, partial(self._copy.seed, self._session))
             self._fetch(self._context.fragments, patiently=True)
             # While a slow worker fetches what it has just seeded, others may already have trained on it.
-            versions = [track.fetched.first_reply.version for track in self._tracks.values() if track.fetched]
+            versions = [track.fetched.last_reply.version for track in self._tracks.values() if track.fetched]
             is_overtaken = (seeded_at := self._session.seeded_at) is not None and max(versions) > seeded_at
             for track in self._tracks.values() if seeded_at is not None else ():
                 track.baseline = track.fetched

@@ -45,6 +45,7 @@ class _Started:
     awaited: deque[Call]
     began: float = 0.0
     first_reply: Any = None
+    last_reply: Any = None
 
 
 class ClientThread:
@@ -195,7 +196,7 @@ class ClientThread:
         if not isinstance(reply, (call := oldest.awaited.popleft()).expects):
             raise m.ProtocolError(f"it answered with {type(reply).__name__} out of turn")
         call.on_reply(reply, payload)
-        oldest.first_reply = oldest.first_reply or reply
+        oldest.first_reply, oldest.last_reply = oldest.first_reply or reply, reply
         return self._deliver_completed()
 
     def _deliver_completed(self) -> None:
@@ -203,7 +204,9 @@ class ClientThread:
             with self._changed:
                 done, now = self._started.popleft(), time.monotonic()
             began = done.began or now
-            delivery = Delivery(self.session.number, done.first_reply, now - began, now - max(began, self._idle_since))
+            delivery = Delivery(
+                self.session.number, done.first_reply, done.last_reply, now - began, now - max(began, self._idle_since)
+            )
             self._idle_since = now
             _settle(done.transfer.future.set_result, delivery)
 

@@ -32,6 +32,7 @@ class Call:
 class Delivery:
     session: int
     first_reply: Any
+    last_reply: Any
     seconds: float
     """From the first request to the last reply."""
     busy_seconds: float
