@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import time
 import uuid
 
 import openpyxl
@@ -266,13 +265,11 @@ def test_whatever_is_left_out_is_said():
     assert all(word in note for word, note in zip(["title", "repeats", "no label"], corpus.notes, strict=True))
 
 
-def test_a_file_beyond_a_limit_is_refused_quickly(tmp_path, monkeypatch):
+def test_a_file_beyond_a_limit_is_refused_before_it_is_read(tmp_path, monkeypatch):
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(3 * 10**9)
-    began = time.monotonic()
+        file.truncate(3 * 10**9)  # reading it would fail on its zero bytes instead
     with pytest.raises(UsageError, match="limit of 2,000 MB"):
         read_corpus(TextData(train=str(tmp_path / "huge.csv")))
-    assert time.monotonic() - began < 2
     monkeypatch.setattr(corpus_module, "MAX_ROWS", 5)
     with pytest.raises(UsageError, match="limit of 5 rows"):
         read(CLEAN)

@@ -3,12 +3,12 @@
 import logging
 import time
 
-import pytest
 import torch
 import torch.distributed as dist
 
 import easgd
 from easgd.core import period
+from easgd.core.counters import Counters, Stopwatch
 from easgd.core.period import Pace, Period, Schedule
 from support.models import flat, mlp, take_steps
 from support.processes import run_ranks
@@ -29,8 +29,21 @@ def test_auto_follows_the_link_and_ignores_noise_and_a_lone_spike():
     assert taus([1e9]) == [period.MAX_AUTO_TAU]
 
 
+def test_a_steps_time_leaves_out_waiting_and_a_lone_evaluation(monkeypatch):
+    now, counters = [0.0], Counters()
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    stopwatch = Stopwatch(torch.device("cpu"), counters)
+    for working in (2, 2, 50, 2):
+        now[0] += working
+        with stopwatch.waiting():
+            now[0] += 7
+        stopwatch.note_step()
+    assert (stopwatch.step_seconds, counters.wait_seconds) == (2, 28)
+
+
 def on_a_slow_link(rank, tau):
-    """A transfer takes 0.4 s, and a step of the slower rank 0.04 s."""
+    """A transfer takes at least 0.4 s. A step of the slower rank counts as 0.04 s, however busy the machine is."""
+    Stopwatch.step_seconds = 0.02 * (1 + rank)
     all_reduce, warnings = dist.all_reduce, []
     dist.all_reduce = lambda *args, **options: (all_reduce(*args, **options), time.sleep(0.4))
     logging.getLogger("easgd").addFilter(lambda record: warnings.append(record.getMessage()))
@@ -38,7 +51,6 @@ def on_a_slow_link(rank, tau):
     model, history = mlp(), []
     optimizer = easgd.EASGD(model.parameters(), 0.05, tau)
     while optimizer.stats().exchanges < 11:
-        time.sleep(0.02 * (1 + rank))
         take_steps(model, optimizer, 1, rank)
         history.append(optimizer.stats().tau)
     state = optimizer.state_dict()
@@ -49,7 +61,7 @@ def on_a_slow_link(rank, tau):
 def test_all_ranks_choose_the_same_tau_and_it_is_saved():
     (history, center, state, _), other = run_ranks(2, on_a_slow_link, "auto")
     assert history == other[0] and torch.equal(center, other[1])
-    assert 7 <= history[-1] <= 16
+    assert 10 <= history[-1] < 20
     resumed = easgd.EASGD(mlp().parameters(), 0.05, "auto")
     resumed.load_state_dict(state)
     assert resumed.stats().tau == history[-1]
@@ -58,4 +70,4 @@ def test_all_ranks_choose_the_same_tau_and_it_is_saved():
 def test_a_short_fixed_tau_gets_one_warning_that_names_a_better_one():
     history, _, _, (warning,) = run_ranks(2, on_a_slow_link, 2)[0]
     assert set(history) == {2} and "With tau=2" in warning
-    assert int(warning.split("; tau=")[1].split()[0]) == pytest.approx(12, abs=5)
+    assert 11 <= int(warning.split("; tau=")[1].split()[0]) < 20

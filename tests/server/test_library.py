@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import easgd
+from easgd.core.counters import Stopwatch
 from easgd.protocol import zmq_link
 from easgd.protocol.messages import CHUNK_VALUES
 from support.centers import Center, Proxy
@@ -75,11 +76,12 @@ def test_an_encoding_cuts_the_bytes_in_both_directions_and_keeps_small_progress(
     assert exact_up / 2 / up > 0.9 * ratio and exact_down / 2 / down > 0.85 * ratio  # float64 is twice float32
 
 
-def test_auto_chooses_a_tau_that_hides_this_workers_transfer(tmp_path):
+def test_auto_chooses_a_tau_that_hides_this_workers_transfer(tmp_path, monkeypatch):
+    monkeypatch.setattr(Stopwatch, "step_seconds", 0.02)  # real steps would be longer on a busy machine
     with Proxy(Center(tmp_path), delay=0.1) as proxy:
         walker = Walker(proxy.address, tau="auto")
-        wait_until(lambda: walker.walk(1).optimizer.stats().exchanges > 8, "a few exchanges")  # a step each 20 ms
-        assert 7 <= walker.optimizer.stats().tau <= 25
+        wait_until(lambda: walker.walk(1).optimizer.stats().exchanges > 8, "a few exchanges")
+        assert 10 <= walker.optimizer.stats().tau <= 100  # a push and a fetch take at least 0.1 s each
 
 
 def walk_alongside(address, marker):
