@@ -425,3 +425,15 @@ def test_the_center_goes_on_taking_snapshots_after_one_has_failed(tmp_path, monk
     monkeypatch.setattr(Snapshots, "save", save)
     wait_until((tmp_path / "snapshots" / "last.pt").exists, "a snapshot")
     service.close()
+
+
+@pytest.mark.parametrize(("waiter", "taken_at"), [(None, 3), ("slow", 23), ("fast", 22)])
+def test_a_slower_worker_keeps_its_last_data_longer_where_a_link_is_slow(waiter, taken_at):
+    world = World(msgspec.structs.replace(PLAN, budget=1))
+    slow, fast = world.join("slow"), world.join("fast")
+    assert slow.report(want=1).leases
+    for world.now in range(1, taken_at + 1):
+        waits = waiter if world.now <= 20 else None
+        slow.report(newest_ticket=1, steps_per_second=1, waits_for_link=waits == "slow")
+        reply = fast.report(want=int(waits != "fast"), steps_per_second=3, waits_for_link=waits == "fast")
+        assert bool(reply.leases) == (world.now == taken_at)

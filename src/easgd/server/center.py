@@ -294,7 +294,7 @@ class Center:
             if job:  # first, so that an evaluation that outlasted the absence limit still counts
                 job.absorb(member.name, report, now)
             has_stepped, member.steps = report.steps > member.steps, report.steps
-            member.waits_for_link = report.waits_for_link
+            member.note_link(report.waits_for_link, now)
             if (has_stepped or report.waits_for_link) and (reset := self._note_step(member, now)):
                 return reset
         live = self.members.live(now)

@@ -22,7 +22,6 @@ logger = logging.getLogger("easgd")
 MAX_LEASES = 4096
 MAX_SETBACKS = 10
 MAX_EXPORT_FILES = 64
-STRAGGLER_SECONDS = 2.0  # a lease is meant to last one
 
 
 class Records(Protocol):
@@ -135,14 +134,7 @@ class Job:
         """A far slower worker evaluates nothing and loses its last data, so that the job never waits long for it."""
         self._plot_workers(len(live))
         if report.want and not self.ledger.has_data(self.plan.budget):
-            stragglers = {
-                other.name
-                for other in live
-                if 2 * other.steps_per_second < member.steps_per_second
-                and other.last_heard - other.last_leased > STRAGGLER_SECONDS
-                and other.activity != "waiting"
-                and not other.waits_for_link
-            }
+            stragglers = {other.name for other in live if other.holds_up(member)}
             self.ledger.reclaim(stragglers.__contains__)
         if leases := self._leases_for(member.name, report, len(live)):
             member.last_leased = now

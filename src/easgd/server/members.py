@@ -13,6 +13,7 @@ logger = logging.getLogger("easgd")
 # Enough to explain a status page; a bound keeps the center's memory flat however many come and go.
 REMEMBERED_DEPARTURES = 64
 TOGETHER_SECONDS = 2.0  # two heartbeats
+STRAGGLER_SECONDS = 2.0  # a lease is meant to last one
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Member:
     references: dict[object, Reference] = field(default_factory=dict)
     referenced_values: int = 0
     waits_for_link: bool = False
+    link_wait: tuple[float, float] = (0.0, 0.0)
+    """When its training last began to stand still for the link, and when that was last reported."""
     report_number: int = -1
     pulse: int = -1
     steps: int = 0
@@ -66,6 +69,20 @@ class Member:
         """Since its last report. One that only waits for data is alive, but not working."""
         is_evaluating = report.activity == "evaluating" and report.pulse > self.pulse
         return report.steps > self.steps or report.waits_for_link or is_evaluating
+
+    def note_link(self, is_waiting: bool, now: float) -> None:
+        if is_waiting:
+            self.link_wait = self.link_wait[0] if self.waits_for_link else now, now
+        self.waits_for_link = is_waiting
+
+    def holds_up(self, other: "Member") -> bool:
+        """Whether `other`, which has run out of data, would be done sooner with this one's.
+
+        Waiting for the link is not being slow. And `other` would have to deliver that work over a link of its own.
+        """
+        patience = STRAGGLER_SECONDS + other.link_wait[1] - other.link_wait[0]
+        is_overdue = self.last_heard - max(self.last_leased, self.link_wait[1]) > patience
+        return is_overdue and self.activity != "waiting" and 2 * self.steps_per_second < other.steps_per_second
 
     def describe_state(self, now: float) -> str:
         stuck = now - self.last_pulse
