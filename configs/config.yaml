@@ -24,10 +24,10 @@ easgd:
   outlier_ratio: 30.0 # an update this many times the recent ones is dropped, and its worker reset; null lets all pass
 
 optimizer:
-  name: adamw # sgd, eamsgd (the paper's momentum) or adamw
+  name: adamw # sgd, eamsgd (the paper's momentum), adamw, or muon (with adamw for all but the hidden matrices)
   lr: 0.001 # the schedule's peak
   momentum: 0.9 # beta1 for adamw
-  beta2: 0.999 # adamw only
+  beta2: 0.999 # for adamw
   weight_decay: 0.0
 
 schedule:
@@ -43,6 +43,8 @@ gradient:
 
 train:
   epochs: 10 # passes over the data by all workers together; may be a fraction
+  steps: null # in place of epochs: optimizer steps by all workers together
+  tokens: null # in place of epochs, for a language model: tokens that all workers together train on, such as 2.5e9
   batch_size: 64 # rows in one forward pass of one worker
   accumulate: 1 # batches in one step
   precision: fp32 # fp32, or mixed precision with bf16 or fp16

@@ -116,6 +116,7 @@ def test_under_an_explicit_folder_the_command_wins_with_a_warning(node, later):
     assert "optimizer.lr is 0.02 from here on; up to step 9 it was 0.04" in output and output.count("here on") == 1
     assert "keeps easgd.rule=elastic" in output and "keeps optimizer.lr" not in output
     assert runs.summary(node / "mine")["resumed_from_step"] == 13
+    assert runs.checkpoint(node / "mine")["has_lazy_order"] is False
 
 
 def test_a_worker_rejoins_a_standalone_center(node, later):
@@ -124,6 +125,7 @@ def test_a_worker_rejoins_a_standalone_center(node, later):
     assert "a resumes at its step 9" in output and "keeps easgd.rule=elastic" in output and "here on" not in output
     assert center.process.wait() == 0 and runs.summary(center.folder)["resumed_from_step"] == 7
     assert runs.checkpoint(node / DIALLING_DIR / "workers" / "a")["settings"]["optimizer.lr"] == 0.04
+    assert center.snapshot()["job"]["plan"]["has_lazy_order"] is False
 
 
 def test_a_hosted_run_is_found_and_a_checkpoint_alone_tells_its_defaults(node, later):

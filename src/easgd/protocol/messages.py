@@ -84,6 +84,8 @@ class Plan(Struct, frozen=True):
     config: Annotated[str, Meta(max_length=2**16)]
     untrained_loss: Amount | None = None
     """Roughly, as a measure by which a center is ruined."""
+    has_lazy_order: bool = False
+    """A job that the first release began shuffles its data another way."""
 
 
 class Totals(Struct):

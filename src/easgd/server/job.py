@@ -69,6 +69,7 @@ class Job:
         self._records.begin(self.plan, self.ledger.totals.batches)
 
     def replan(self, plan: Plan) -> None:
+        plan = msgspec.structs.replace(plan, has_lazy_order=self.plan.has_lazy_order)
         if plan != self.plan:
             self.scores.plan = plan
             self._ending, self._concluded = None, None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from easgd.data.labels import Split as Split
+from easgd.data.shuffle import shuffled_batches
 
 
 class Stateful(Protocol):
@@ -45,7 +46,11 @@ class Task(Protocol):
 
     def epoch(self, batch_size: int, generator: torch.Generator) -> Sequence[Tensor]:
         """The training rows of each batch of one epoch: ceil(size / batch_size) batches, drawn with `generator`."""
-        return list(torch.randperm(self.size("train"), generator=generator).split(batch_size))
+        return shuffled_batches(self.size("train"), batch_size, generator)
+
+    def tokens_per_row(self) -> int | None:
+        """How many tokens a training row predicts, if all predict as many. `train.tokens` needs it."""
+        return None
 
     def export(self, model: nn.Module, folder: Path) -> None:
         """Write whatever is needed to use the model, beside its `model.safetensors`."""

@@ -61,6 +61,9 @@ class LanguageModel(Task):
     def size(self, split: Split) -> int:
         return (len(self._ids[split]) - 1) // self._config.context
 
+    def tokens_per_row(self) -> int:
+        return self._config.context
+
     def batch(self, split: Split, rows: Tensor) -> Tensor:
         """Ids (context + 1, rows)."""
         context = self._config.context
@@ -73,12 +76,16 @@ class LanguageModel(Task):
         return self._fingerprint
 
     def metrics(self, totals: Mapping[str, Tensor], rows: int) -> dict[str, float]:
-        loss = float(totals["loss"]) / rows
-        return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+        return loss_and_perplexity(totals, rows)
 
     def export(self, model: nn.Module, folder: Path) -> None:
         write_json(folder / "config.json", asdict(self._config))
         write_json(folder / "alphabet.json", self._alphabet)
+
+
+def loss_and_perplexity(totals: Mapping[str, Tensor], rows: int) -> dict[str, float]:
+    loss = float(totals["loss"]) / rows
+    return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
 
 def _read(key: str, name: str, encoding: str | None) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from easgd.data.shuffle import LazyShuffle, whole_shuffle
 from easgd.tasks import Task
 from easgd.util.errors import UsageError
 
@@ -24,19 +25,32 @@ class BatchStream:
             raise UsageError("the training split has no rows")
         self._task, self._batch_size, self._seed = task, batch_size, seed
         self.per_epoch = math.ceil(task.size("train") / batch_size)
+        self.is_lazy = True
+        """The first release drew an epoch's whole order at once, however long. Its runs keep that order."""
         self._epoch = lru_cache(maxsize=2)(self._draw_epoch)
 
     def count(self, epochs: float) -> int:
         """The batches in that many epochs."""
         return max(1, round(epochs * self.per_epoch))
 
+    def count_for_rows(self, rows: int) -> int:
+        """The fewest batches that hold that many rows. The last of each epoch may be short."""
+        epochs, rest = divmod(rows, self._task.size("train"))
+        return epochs * self.per_epoch + math.ceil(rest / self._batch_size)
+
+    def reorder(self, seed: int, is_lazy: bool) -> None:
+        self._seed, self.is_lazy = seed, is_lazy
+        self._epoch.cache_clear()
+
     def rows(self, index: int) -> Tensor:
         epoch, position = divmod(index, self.per_epoch)
         return self._epoch(epoch)[position]
 
     def _draw_epoch(self, epoch: int) -> Sequence[Tensor]:
-        generator = torch.Generator().manual_seed(derive_seed(self._seed, "epoch", epoch))
-        batches = self._task.epoch(self._batch_size, generator)
+        seed = derive_seed(self._seed, "epoch", epoch)
+        batches = self._task.epoch(self._batch_size, torch.Generator().manual_seed(seed))
+        if isinstance(batches, LazyShuffle) and not self.is_lazy:
+            batches = whole_shuffle(self._task.size("train"), self._batch_size, torch.Generator().manual_seed(seed))
         if len(batches) != self.per_epoch:
             raise UsageError(f"the task's epoch() gave {len(batches)} batches instead of {self.per_epoch}")
         return batches

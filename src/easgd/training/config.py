@@ -80,7 +80,7 @@ class ElasticConfig:
 
 @dataclass
 class OptimizerConfig:
-    name: Annotated[str, one_of("sgd", "eamsgd", "adamw")]
+    name: Annotated[str, one_of("sgd", "eamsgd", "adamw", "muon")]
     lr: Positive
     momentum: BelowOne
     beta2: BelowOne
@@ -108,6 +108,11 @@ class TrainConfig:
     batch_size: Count
     accumulate: Count
     precision: Annotated[str, one_of("fp32", "bf16", "fp16")]
+    steps: Count | None = None
+    tokens: Positive | None = None
+
+    def __post_init__(self) -> None:
+        require(None in (self.steps, self.tokens), "train.tokens", self.tokens, "null when train.steps is set")
 
 
 @dataclass

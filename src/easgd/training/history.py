@@ -8,7 +8,14 @@ from typing import Any
 # Each new key, with the value that does what earlier releases did. At that value it stays out of run.dir's hash.
 # A task's `model.` and `data.` keys go under its `_target_`, since another task may have a key of the same name.
 ADDED_KEYS: dict[str, dict[str, Any]] = {
-    "every task": {"easgd.fragments": 1, "easgd.offload": None, "easgd.buffers": [], "easgd.outlier_ratio": 30.0},
+    "every task": {
+        "easgd.fragments": 1,
+        "easgd.offload": None,
+        "easgd.buffers": [],
+        "easgd.outlier_ratio": 30.0,
+        "train.steps": None,
+        "train.tokens": None,
+    },
 }
 
 # For each release that changed defaults, the oldest first: the files in configs/, and the values that they had before.

@@ -12,6 +12,7 @@ from easgd.core.identity import identity_difference
 from easgd.exchange.collective.group import RankGroup
 from easgd.tasks import Split, Task
 from easgd.training.config import Config
+from easgd.training.jobs.plan import budget_of
 from easgd.training.jobs.synchronous import SynchronousJob
 from easgd.training.launch import Launch, choose_device, exchange_group, join_job, on_every_rank
 from easgd.training.paths import save_paths
@@ -39,6 +40,7 @@ def run(config: Config, build_task: Callable[[], Task], launch: Launch, agree: A
     device = choose_device(config.backend, launch)
     worker = Worker(config, build_task(), device, f"worker-{launch.rank}")
     _try_an_evaluation(worker)
+    budget_of(worker)  # it may refuse the settings
     progress = Progress(visible=launch.local_rank == 0)
     if exchange.address:
         return run_dialling(worker, folder, progress)

@@ -11,7 +11,7 @@ from easgd.core.layout import plain_name
 from easgd.tasks import Stateful
 from easgd.util.errors import UsageError
 
-RESERVED = ("format_version", "center", "step", "final", "workers", "identity", "settings")
+RESERVED = ("format_version", "center", "step", "final", "workers", "identity", "settings", "has_lazy_order")
 PLAIN_TYPES = (type(None), bool, int, float, str, bytes, torch.dtype)
 
 

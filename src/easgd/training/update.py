@@ -4,17 +4,21 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from easgd.optim.gradients import clip_grad_norm_, gradient_values
 from easgd.optim.local import LookaheadSGD
 from easgd.training.config import GradientConfig, OptimizerConfig, ScheduleConfig
+from easgd.training.muon import MuonWithAdamW
 
 
-def local_optimizer(config: OptimizerConfig, parameters: list[Tensor]) -> Optimizer:
+def local_optimizer(config: OptimizerConfig, model: nn.Module) -> Optimizer:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    betas = (config.momentum, config.beta2)
+    if config.name == "muon":
+        return MuonWithAdamW(model, config.lr, betas, config.weight_decay)
     if config.name == "adamw":
-        betas = (config.momentum, config.beta2)
         return torch.optim.AdamW(parameters, config.lr, betas, weight_decay=config.weight_decay, fused=True)
     if config.name == "sgd":
         return torch.optim.SGD(parameters, config.lr, config.momentum, weight_decay=config.weight_decay)

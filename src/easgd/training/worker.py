@@ -82,7 +82,7 @@ class Worker:
         self.counts = Counts()
         self.reseed()
         parameters: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
-        self.local = local_optimizer(config.optimizer, parameters)
+        self.local = local_optimizer(config.optimizer, self.model)
         self._shape_gradients = GradientShaper(config.gradient, parameters)
         self._scaler = torch.GradScaler(
             device.type, enabled=needs_loss_scaling(config.train.precision, self.model, device)
@@ -199,7 +199,7 @@ class Worker:
         # These share memory with the optimizer's and the model's entries, so the file holds each once.
         center = {name: centers.get(id(tensor), state["model"][name]) for name, tensor in live.items()}
         about = {"step": self.counts.steps, "identity": self.identity(), "settings": self.config.result_settings()}
-        return portable(state | {"center": center} | about)
+        return portable(state | {"center": center, "has_lazy_order": self.stream.is_lazy} | about)
 
     def load_state_dict(self, state: dict[str, Any], *, own: bool) -> None:
         """Resume from this worker's own state, or start from the center in another worker's."""
@@ -212,6 +212,7 @@ class Worker:
             state = state | {"model": state["center"]}
             optimizer |= {"state": {}, "elastic": optimizer["elastic"] | {"delayed": {}}}
         self.states.load_state_dict(state | {"optimizer": optimizer})
+        self.stream.reorder(self.config.seed, state.get("has_lazy_order", False))
         if not own:
             self.reseed()
 

@@ -25,7 +25,7 @@ from easgd.exchange.collective.group import RankGroup
 from easgd.protocol import messages as m
 from easgd.reporting.summary import Summary
 from easgd.tasks import Split
-from easgd.training.batches import BatchStream, derive_seed
+from easgd.training.batches import derive_seed
 from easgd.training.checkpoints import Checkpoints
 from easgd.training.jobs.plan import JOB_SETTINGS, proposed_plan
 from easgd.training.loop import Assignment, train
@@ -70,14 +70,14 @@ class LeasedJob:
     ) -> None:
         self._worker, self._client, self._progress, self._is_host = worker, client, progress, is_host
         self._session, config = client.session, worker.config
-        self._plan = proposed_plan(worker)
-        self._leases = self._session.take_part_in(self._plan)
         self._checkpoints = Checkpoints(checkpoints, RankGroup(None, math.inf, alone=True), config.checkpoint.keep)
         worker.couple(server=ThreadConnector(client, worker.task.fingerprint(), job_settings(worker)))
         worker.states.register("membership", _Membership(self._session))
         if resumed := self._checkpoints.resume(worker.identity()):
             worker.load_state_dict(resumed.state, own=True)
             logger.info("%s resumes at its step %d", worker.name, worker.counts.steps)
+        self._plan = proposed_plan(worker)
+        self._leases = self._session.take_part_in(self._plan)
         self._eval_task: tuple[tuple[m.EvalTask, int], Future[Any], Tensor] | None = None
         self._position = 0
         self._saved_at = time.monotonic()
@@ -97,7 +97,7 @@ class LeasedJob:
                 logger.warning("%s=%s is ignored: the job's is %s", key, own.settings[key], value)
                 section, _, name = key.rpartition(".")
                 setattr(getattr(config, section) if section else config, name, json.loads(value))
-        worker.stream = BatchStream(worker.task, config.train.batch_size, config.seed)
+        worker.stream.reorder(config.seed, self._plan.has_lazy_order)
 
     def run(self, stop: StopRequest) -> Summary | None:
         """The job's summary, or None if this worker was stopped before the end."""
