@@ -37,7 +37,7 @@ def run_case(folder: str, kind: str, exchange: str, device_type: str, small: boo
         elif kind == "stand-in":
             figures = cost.on_the_stand_in(millions, settings)
         elif kind == "transformer":
-            shape = transformer_rate.Shape(64, 1, 256, 16, 2) if small else transformer_rate.Shape()
+            shape = transformer_rate.TINY if small else transformer_rate.FULL_SIZE
             figures = transformer_rate.measure(shape, device, settings)
         else:
             periods = 7 if device.type == "cpu" and not small else 2

@@ -2,53 +2,24 @@
 
 import statistics
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 from torch.nn import functional
 
 import easgd
+from easgd.tasks.models.gpt import GPT, GPTConfig
 
-TAU, ROUNDS = 64, 3
-
-
-@dataclass(frozen=True)
-class Shape:
-    width: int = 768
-    layers: int = 12
-    vocabulary: int = 50_304
-    context: int = 1024
-    batch: int = 8
+TAU, ROUNDS, BATCH = 64, 3, 8
+FULL_SIZE = GPTConfig(vocab_size=50_304, context=1024, width=768, layers=12, heads=12)
+TINY = GPTConfig(context=16, width=64, layers=1)
 
 
-class Transformer(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.tokens, self.positions = (
-            nn.Embedding(shape.vocabulary, shape.width),
-            nn.Embedding(shape.context, shape.width),
-        )
-        nn.init.normal_(self.tokens.weight, std=0.02)
-        options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
-        layer = nn.TransformerEncoderLayer(shape.width, shape.width // 64, 4 * shape.width, **options)
-        self.layers = nn.TransformerEncoder(layer, shape.layers, nn.LayerNorm(shape.width), enable_nested_tensor=False)
-        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(shape.context), persistent=False)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        """The loss of predicting each next token, from ids (batch, context + 1)."""
-        states = self.layers(self.tokens(ids[:, :-1]) + self.positions.weight, self.mask, is_causal=True)
-        return functional.cross_entropy(
-            functional.linear(states, self.tokens.weight).flatten(0, 1), ids[:, 1:].flatten()
-        )
-
-
-def measure(shape: Shape, device: torch.device, settings: dict[str, Any]) -> dict[str, Any]:
+def measure(shape: GPTConfig, device: torch.device, settings: dict[str, Any]) -> dict[str, Any]:
     """Periods with the exchange take turns with periods of the bare local optimizer, on the same model."""
     torch.manual_seed(0)
-    model = Transformer(shape).to(device)
-    ids = torch.randint(shape.vocabulary, (shape.batch, shape.context + 1), device=device)
+    model = GPT(shape).to(device)
+    ids = torch.randint(shape.vocab_size, (BATCH, shape.context + 1), device=device)
     local = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     elastic = easgd.ElasticOptimizer(local, tau=TAU, model=model, **settings)
 
@@ -57,7 +28,7 @@ def measure(shape: Shape, device: torch.device, settings: dict[str, Any]) -> dic
         for _ in range(TAU):
             optimizer.zero_grad()
             with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-                loss = model(ids)
+                loss = functional.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
             loss.backward()
             optimizer.step()
         loss.item()

@@ -34,6 +34,13 @@ def test_the_main_job_reaches_73_percent(tmp_path, workers, settings):
     assert runs.summary(tmp_path)["metrics"]["test"]["accuracy"] >= 0.73
 
 
+def test_a_transformer_learns_with_muon_in_bf16(tmp_path):
+    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog\n" * 2000)
+    settings = ["backend=cuda", f"data.train={tmp_path / 'text'}", "train.precision=bf16", "train.steps=200"]
+    runs.train(tmp_path / "run", *settings, one_node=True, job=["+experiment=gpt"])
+    assert runs.summary(tmp_path / "run")["metrics"]["test"]["perplexity"] < 1.5
+
+
 def test_a_worker_on_a_gpu_and_one_on_the_cpu_share_a_standalone_center(tmp_path):
     center, settings = Center(tmp_path / "center"), ["easgd.rule=delayed", "easgd.wire=int8", "train.epochs=20"]
     workers = [

@@ -87,7 +87,10 @@ def _configs_of(generation: int) -> Iterator[Path]:
     with TemporaryDirectory() as folder:
         copy = Path(shutil.copytree(CONFIGS, Path(folder, "configs"), copy_function=shutil.copyfile))
         for name, values in (item for release in reversed(EARLIER_DEFAULTS[generation:]) for item in release.items()):
-            tree, header = OmegaConf.load(copy / name), "# @package _global_\n" * name.startswith("experiment/")
+            tree, header = (
+                OmegaConf.load(copy / name),
+                "# @package _global_\n" * name.startswith(("experiment/", "size/")),
+            )
             for key, value in values.items():
                 OmegaConf.update(tree, key.removeprefix(f"{Path(name).parent}."), value, merge=False)
             (copy / name).write_text(header + OmegaConf.to_yaml(tree), "utf-8")
@@ -114,7 +117,7 @@ def _compose(configs: Path, overrides: Sequence[str], config_dir: Path | None) -
                 raise UsageError("exchange.address must be given together with exchange=server") from None
             if unknown[1] == "experiment":
                 raise UsageError("an experiment is added with a plus sign: +experiment=NAME") from None
-            groups = [override for override in overrides if re.match(r"\+?(experiment|exchange)=", override)]
+            groups = [override for override in overrides if re.match(r"\+?(experiment|exchange|size)=", override)]
             raise _unknown(unknown[1], _keys(compose("config", [*groups, *search]))) from None
     if "experiment" in tree:
         raise UsageError("the experiment's file must begin with the line: # @package _global_")

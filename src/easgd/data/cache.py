@@ -4,26 +4,35 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from easgd.util.files import DamagedFileError, load_tensors, save_tensors
+from easgd.util.errors import UsageError
+from easgd.util.files import DamagedFileError, atomic_folder, load_tensors, save_tensors
 
 logger = logging.getLogger("easgd")
 
 BUILD_TIMEOUT = 3600
 
 
+def _place(name: str, key: Any) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "easgd" / f"{name}-{_digest(key)}"
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
 def cached(name: str, key: Any, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """What `build` returns, from the cache if `key` is unchanged. A damaged entry is built again."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "easgd"
-    path = folder / f"{name}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}.pt"
+    path = _place(name, key).with_suffix(".pt")
     lock = FileLock(path.with_suffix(".lock"))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=BUILD_TIMEOUT)
     except OSError as error:
         logger.warning("Preparing the data without a cache (%s); XDG_CACHE_HOME chooses its place", error)
@@ -39,3 +48,31 @@ def cached(name: str, key: Any, build: Callable[[], dict[str, Any]]) -> dict[str
         return entry
     finally:
         lock.release()
+
+
+@contextmanager
+def cached_folder(name: str, key: Any, stamp: Any, fill: Callable[[Path], None]) -> Iterator[Path]:
+    """A folder that `fill` has filled, for data too large for memory. Open its files within the block.
+
+    When `stamp` changes or a file has been cut short, it is filled again in the same place.
+    """
+    folder = _place(name, key)
+
+    def seal(filled: Path) -> str:
+        sizes = {path.name: path.stat().st_size for path in sorted(filled.glob("*.*"))}
+        return _digest([stamp, sizes])
+
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock"), timeout=BUILD_TIMEOUT):
+            if not (folder / "seal").is_file() or (folder / "seal").read_bytes() != seal(folder).encode():
+                with atomic_folder(folder) as fresh:
+                    fill(fresh)
+                    (fresh / "seal").write_text(seal(fresh))
+            yield folder
+    except Timeout:
+        raise UsageError(
+            f"another process has been preparing {folder} for {BUILD_TIMEOUT} s; let one worker alone finish that first"
+        ) from None
+    except OSError as error:
+        raise UsageError(f"cannot prepare the data in {folder} ({error}); XDG_CACHE_HOME chooses its place") from None

@@ -16,7 +16,7 @@ from easgd.data.readers.source import Source
 UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "is an old or encrypted Excel file; save it as xlsx or CSV",
     b"\x1f\x8b": "is compressed; unpack it first",
-    b"%PDF": "is a PDF, not a table",
+    b"%PDF": "is a PDF, not a table or a text file",
 }
 
 
@@ -76,12 +76,18 @@ def _without_spacing(rows: Iterator[Row], unlabelled: bool) -> Iterator[Row]:
             gap.append((number, [""]))
 
 
-def _read(source: Source, options: TableFormat, unlabelled: bool) -> structured.Rows:
+def refuse_unreadable(source: Source) -> bytes:
+    """Returns the file's first bytes, which tell its kind."""
     with source.path.open("rb") as file:
         magic = file.read(4)
     for start, problem in UNREADABLE.items():
         if magic.startswith(start):
             raise source.error(problem)
+    return magic
+
+
+def _read(source: Source, options: TableFormat, unlabelled: bool) -> structured.Rows:
+    magic = refuse_unreadable(source)
     if magic == b"PAR1":
         return structured.read_parquet(source)
     if magic == b"PK\x03\x04":
