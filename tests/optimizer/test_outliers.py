@@ -1,6 +1,7 @@
 """One worker cannot ruin the center, and a healthy run is never taken for one that would."""
 
 import itertools
+import signal
 
 import pytest
 import torch
@@ -101,6 +102,32 @@ def test_a_slow_worker_and_one_back_from_an_outage_are_no_outliers(tmp_path, cap
     wait_until(lambda: fast.step() and "has restarted" in caplog.text, "the workers to notice")
     fast.step(300).optimizer.finish()
     assert "dropped" not in caplog.text and fast.error() < 1
+
+
+@pytest.mark.parametrize("settings", SETTINGS[1:3])
+def test_a_worker_that_blows_up_while_the_center_is_away_is_dropped_on_its_return(tmp_path, caplog, settings):
+    center = Center(tmp_path)
+    bowl = Bowl(server=center.address, **settings).step(200)
+    center.stop()
+    bowl.step(20).step(spike=2000)
+    center.start()
+    wait_until(lambda: bowl.step(lr=1e-6) and "has restarted" in caplog.text, "the worker to notice")
+    bowl.step(12).optimizer.finish()
+    assert "its update was dropped" in caplog.text and bowl.error() < 0.1
+
+
+@pytest.mark.parametrize("wire", [None, "int8"])
+def test_a_center_that_went_back_to_an_old_snapshot_makes_no_outlier(tmp_path, caplog, wire):
+    center = Center(tmp_path, "--snapshot-every", 3600)
+    bowl = Bowl(server=center.address, wire=wire).step()
+    wait_until((tmp_path / "snapshots" / "last.pt").exists, "the first snapshot")
+    for bowl.target in range(1, 200):  # far from there, by small steps
+        bowl.step(4)
+    center.stop(signal.SIGKILL)
+    center.start()
+    wait_until(lambda: bowl.step(lr=1e-6) and "has restarted" in caplog.text, "the worker to notice")
+    bowl.step(12).optimizer.finish()
+    assert "dropped" not in caplog.text and bowl.optimizer.center()[0].mean() > 50
 
 
 def test_a_jump_that_a_lone_worker_keeps_making_is_let_through_and_repeated_blowups_end_the_run(caplog):

@@ -26,6 +26,10 @@ class CenterCopy:
         self._references: dict[int, tuple[int, Reference]] = {}
         """For each chunk, with the session whose center shares it."""
         self._lock = threading.Lock()
+        self.travelled = dict.fromkeys(fragments, 0.0)
+        """For each fragment, at least as much as this copy has moved in all."""
+        self._last_seen: dict[int, tuple[int, float]] = {}
+        """For each chunk, the session of its last fetch, and how far that session's center had travelled."""
 
     def view(self, fragment: Fragment) -> OffsetVector:
         """Good while no fetch of that fragment is under way."""
@@ -55,8 +59,32 @@ class CenterCopy:
             reference = self._references[start][1]
             request = m.Fetch(session.sender, "center", start, wire, reference.generation, len(values))
             yield Call(
-                request, b"", len(values), m.Chunk, partial(self._store, fragment, span, reference, wire is None)
+                request,
+                b"",
+                len(values),
+                m.Chunk,
+                partial(self._receive, session.number, fragment, span, reference, wire is None),
             )
+
+    def _receive(
+        self,
+        session: int,
+        fragment: Fragment,
+        span: slice,
+        reference: Reference,
+        is_exact: bool,
+        reply: m.Chunk,
+        payload: m.Buffer,
+    ) -> None:
+        """A center says how far it has travelled. After a new join it may be another one, so the jump is measured."""
+        last_session, then = self._last_seen.get(fragment.start + span.start, (None, 0.0))
+        before = None if last_session == session else self.view(fragment).read(span).clone()
+        self._store(fragment, span, reference, is_exact, reply, payload)
+        if before is not None:
+            self.travelled[fragment] += float(before.sub_(self.view(fragment).read(span)).norm())
+        elif span.start == 0:
+            self.travelled[fragment] += reply.travelled - then
+        self._last_seen[fragment.start + span.start] = session, reply.travelled
 
     def _store(
         self, fragment: Fragment, span: slice, reference: Reference, is_exact: bool, reply: m.Chunk, payload: m.Buffer

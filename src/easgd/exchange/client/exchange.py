@@ -51,6 +51,8 @@ class _Track:
     """The step count then."""
     baseline: Delivery | None = None
     """The fetch against which this worker last took its gap, or from which it restarted."""
+    travelled: float = 0.0
+    """How far the center's copy had moved by then."""
     workers: deque[int] = field(default_factory=lambda: deque(maxlen=3))
     """How many shared the center in its last exchanges."""
 
@@ -133,10 +135,10 @@ class ServerExchange:
             return None
         restart, track = self._take_restart(), self._tracks[fragment]
         assert track.fetched is not None
-        chunk, baseline = track.fetched.first_reply, track.baseline_chunk()
         track.rates = self._rates(track, last)
-        moved = chunk.travelled - baseline.travelled if baseline else math.inf
-        usual = chunk.largest_distance * self._context.schedule.tau  # the others' periods may be far shorter
+        moved = self._copy.travelled[fragment] - track.travelled
+        # The others' periods may be far shorter.
+        usual = track.fetched.first_reply.largest_distance * self._context.schedule.tau
         return Round(track.rates, restart, track.sent_in == track.fetched.session, moved, usual)
 
     def _rates(self, track: _Track, last: bool) -> Rates:
@@ -191,7 +193,7 @@ class ServerExchange:
         future.add_done_callback(confirm)
         self._pushes.append((update, future))
         track.fetch, track.sent_in, track.baseline = None, number, track.fetched
-        track.sent_at = self._steps
+        track.sent_at, track.travelled = self._steps, self._copy.travelled[fragment]
         track.workers.append(track.worker_count())
 
     def note_step(self) -> None:
@@ -303,8 +305,8 @@ class ServerExchange:
         if not self._restarted_in < self._session.unfit_since <= min(sessions):
             return None
         self._restarted_in, state = min(sessions), self._context.state
-        for track in self._tracks.values():
-            track.baseline = track.fetched
+        for fragment, track in self._tracks.items():
+            track.baseline, track.travelled = track.fetched, self._copy.travelled[fragment]
         if not self._dropped:
             return "stale"
         distance, self._dropped[:] = self._dropped[0], []
