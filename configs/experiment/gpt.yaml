@@ -11,8 +11,12 @@ data:
   train: null # a file, a folder, or a pattern such as 'src/**/*.py'
   val: null # likewise, or else 5% from the end of the training text, up to about a million tokens
   test: null # likewise
-  encoding: null # found from each file if null
-  text_column: null # for tables and JSON Lines: a name, or a position from 0; found from each file if null
+  # The rest are found from each file if null. All but the first are for tables.
+  encoding: null
+  text_column: null # a name, or a position from 0
+  header: null # true or false
+  separator: null # one character, or tab
+  sheet: null # of a workbook
 
 easgd:
   rule: delayed

@@ -14,3 +14,6 @@ optimizer:
 train:
   epochs: 4
   batch_size: 16
+
+eval:
+  batch_size: 32

@@ -19,7 +19,7 @@ TOKENIZER = learn_vocabulary([*TEXTS, "a  b   c \n \n\n\n'll"] * 2, 400)
 
 
 def streams(name, **settings):
-    return load_streams(Documents(str(name), **settings), 300)
+    return load_streams(Documents(train=str(name), **settings), 300)
 
 
 def decoded(loaded):
@@ -72,6 +72,17 @@ def test_what_was_guessed_or_left_out_is_said_also_from_the_cache(folder):
     for _ in range(2):
         left_out, guessed = streams(folder).notes
         assert "picture.png, which are left out" in left_out and "old.txt" in guessed and "read as cp1252" in guessed
+    (folder / "picture.png").unlink()
+    assert streams(folder).notes == [guessed]
+
+
+def test_a_guessed_column_is_named_once_and_empty_shards_and_descriptions_do_no_harm(tmp_path):
+    for shard in ("0.jsonl", "1.jsonl", "info.json"):
+        (tmp_path / shard).write_text(json.dumps({"question": "Why is that?", "answer": "It just is."}))
+    (tmp_path / "2.jsonl").touch()
+    left_out, guessed = streams(tmp_path).notes
+    assert "info.json, which are left out" in left_out and "only the column 'question' is read" in guessed
+    assert decoded(streams(tmp_path, text_column="answer")) == f"It just is.{END_OF_TEXT}" * 2
 
 
 def test_it_is_tokenised_once_and_again_after_an_edit_or_damage(folder, tmp_path, monkeypatch):
@@ -84,7 +95,7 @@ def test_it_is_tokenised_once_and_again_after_an_edit_or_damage(folder, tmp_path
     cached.write_bytes(b"\0\0")
     assert (streams(folder).fingerprint, len(calls)) == (first, 2)
     (folder / "a.txt").write_text(TEXTS[0].replace("fox", "cat"))
-    assert "cat" in decoded(streams(folder)) and len(list(tmp_path.glob("cache/easgd/*/train.bin"))) == 1
+    assert "cat" in decoded(streams(folder)) and len(calls) == 3
 
 
 def test_a_large_corpus_gives_its_vocabulary_an_even_sample(monkeypatch):
@@ -99,7 +110,7 @@ def test_a_large_corpus_gives_its_vocabulary_an_even_sample(monkeypatch):
         ("texts/none.txt", None, "cannot be read: No such file"),
         ("code", None, "has no file that ends in .txt"),
         ("empty.txt", b"", "holds no text"),
-        ("corpus.gz", gzip.compress(b"text"), "is compressed; unpack it first"),
+        ("corpus.gz", gzip.compress(b"text", mtime=0), "is compressed; unpack it first"),
         ("rows.jsonl", b'{"text": "a"}\n{"text": \n', "is not valid JSON at line 2"),
     ],
 )

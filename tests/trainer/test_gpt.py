@@ -41,7 +41,7 @@ def test_drawing_with_a_cache_equals_reading_the_whole_window_also_past_the_cont
 
 
 def test_the_splits_share_no_token_and_windows_cover_each_once(text):
-    task = NextToken(GPTConfig(**SMALL), Documents(str(text)))
+    task = NextToken(GPTConfig(**SMALL), Documents(train=str(text)))
     whole, start = torch.tensor(task._streams.tokens["train"].tolist()), 0
     for split, length in [
         ("train", len(whole) - 2 * (len(whole) // 20)),
@@ -54,9 +54,11 @@ def test_the_splits_share_no_token_and_windows_cover_each_once(text):
 
 def test_a_short_text_and_an_impossible_shape_are_refused(text):
     with pytest.raises(UsageError, match=r"tokens, too few for model.context=4096"):
-        NextToken(GPTConfig(context=4096), Documents(str(text)))
+        NextToken(GPTConfig(context=4096), Documents(train=str(text)))
     with pytest.raises(UsageError, match=r"model.width=128 must be a multiple of twice model.heads"):
         load(["+experiment=gpt", "model.heads=3"])
+    with pytest.raises(UsageError, match=r"size is a setting of \+experiment=gpt only"):
+        load(["+experiment=lm", "size=12m"])
 
 
 def test_two_workers_learn_a_text_on_a_budget_of_tokens_and_transformers_loads_the_export(tmp_path, text):
@@ -74,5 +76,6 @@ def test_two_workers_learn_a_text_on_a_budget_of_tokens_and_transformers_loads_t
     ours.load_state_dict(theirs.state_dict())
     torch.testing.assert_close(theirs(ids).logits, ours(ids), rtol=1e-4, atol=1e-4)
     assert (
-        ids[0].tolist() == NextToken(GPTConfig(**SMALL), Documents(str(text)))._tokens["train"][: ids.shape[1]].tolist()
+        ids[0].tolist()
+        == NextToken(GPTConfig(**SMALL), Documents(train=str(text)))._tokens["train"][: ids.shape[1]].tolist()
     )

@@ -45,6 +45,12 @@ def test_todays_defaults_are_pinned():
     assert set(pins.commands()) <= set(pins.read_pins(len(EARLIER_DEFAULTS))), "run python tests/support/pins.py"
 
 
+def test_a_users_own_experiment_outranks_a_later_shipped_one_of_its_name(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    shutil.copy(OWN / "experiment" / "own.yaml", tmp_path / "experiment" / "gpt.yaml")
+    assert settings.load(["+experiment=gpt"], tmp_path)[0].task == settings.load(["+experiment=own"], OWN)[0].task
+
+
 @pytest.fixture
 def node(tmp_path, monkeypatch):
     """A working directory in which the first release left its runs."""
@@ -116,7 +122,6 @@ def test_under_an_explicit_folder_the_command_wins_with_a_warning(node, later):
     assert "optimizer.lr is 0.02 from here on; up to step 9 it was 0.04" in output and output.count("here on") == 1
     assert "keeps easgd.rule=elastic" in output and "keeps optimizer.lr" not in output
     assert runs.summary(node / "mine")["resumed_from_step"] == 13
-    assert runs.checkpoint(node / "mine")["has_lazy_order"] is False
 
 
 def test_a_worker_rejoins_a_standalone_center(node, later):
@@ -125,7 +130,6 @@ def test_a_worker_rejoins_a_standalone_center(node, later):
     assert "a resumes at its step 9" in output and "keeps easgd.rule=elastic" in output and "here on" not in output
     assert center.process.wait() == 0 and runs.summary(center.folder)["resumed_from_step"] == 7
     assert runs.checkpoint(node / DIALLING_DIR / "workers" / "a")["settings"]["optimizer.lr"] == 0.04
-    assert center.snapshot()["job"]["plan"]["has_lazy_order"] is False
 
 
 def test_a_hosted_run_is_found_and_a_checkpoint_alone_tells_its_defaults(node, later):

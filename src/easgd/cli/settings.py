@@ -22,7 +22,7 @@ from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
 from easgd.tasks import Task
 from easgd.training.config import Config
-from easgd.training.history import EARLIER_DEFAULTS
+from easgd.training.history import ADDED_CONFIGS, EARLIER_DEFAULTS
 from easgd.util.errors import UsageError
 from easgd.util.limits import check_limits
 
@@ -48,7 +48,7 @@ def load(
     The defaults are this release's, or those of an earlier `generation`.
     """
     generation = len(EARLIER_DEFAULTS) if generation is None else generation
-    with _configs_of(generation) as configs:
+    with _configs_of(generation, config_dir) as configs:
         config = _checked(Config, _compose(configs, overrides, config_dir), "")
     config.generation = generation
     arguments = dict(config.task)
@@ -79,9 +79,10 @@ def load(
 
 
 @contextmanager
-def _configs_of(generation: int) -> Iterator[Path]:
+def _configs_of(generation: int, config_dir: Path | None) -> Iterator[Path]:
     """Earlier defaults go into a copy of the files, so that experiments and the command override them as ever."""
-    if generation == len(EARLIER_DEFAULTS):
+    replaced = [name for name in ADDED_CONFIGS if config_dir and (config_dir / name).is_file()]
+    if generation == len(EARLIER_DEFAULTS) and not replaced:
         yield CONFIGS
         return
     with TemporaryDirectory() as folder:
@@ -94,6 +95,8 @@ def _configs_of(generation: int) -> Iterator[Path]:
             for key, value in values.items():
                 OmegaConf.update(tree, key.removeprefix(f"{Path(name).parent}."), value, merge=False)
             (copy / name).write_text(header + OmegaConf.to_yaml(tree), "utf-8")
+        for name in replaced:
+            (copy / name).unlink()
         yield copy
 
 
@@ -117,6 +120,8 @@ def _compose(configs: Path, overrides: Sequence[str], config_dir: Path | None) -
                 raise UsageError("exchange.address must be given together with exchange=server") from None
             if unknown[1] == "experiment":
                 raise UsageError("an experiment is added with a plus sign: +experiment=NAME") from None
+            if unknown[1] == "size":
+                raise UsageError("size is a setting of +experiment=gpt only") from None
             groups = [override for override in overrides if re.match(r"\+?(experiment|exchange|size)=", override)]
             raise _unknown(unknown[1], _keys(compose("config", [*groups, *search]))) from None
     if "experiment" in tree:

@@ -4,8 +4,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +15,12 @@ from easgd.util.files import DamagedFileError, atomic_folder, load_tensors, save
 
 logger = logging.getLogger("easgd")
 
-BUILD_TIMEOUT = 3600
+BUILD_TIMEOUT, FILL_TIMEOUT = 3600, 24 * 3600
 
 
 def _place(name: str, key: Any) -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "easgd" / f"{name}-{_digest(key)}"
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "easgd"
+    return folder / f"{name}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}"
 
 
 def cached(name: str, key: Any, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -50,29 +46,27 @@ def cached(name: str, key: Any, build: Callable[[], dict[str, Any]]) -> dict[str
         lock.release()
 
 
-@contextmanager
-def cached_folder(name: str, key: Any, stamp: Any, fill: Callable[[Path], None]) -> Iterator[Path]:
-    """A folder that `fill` has filled, for data too large for memory. Open its files within the block.
+def cached_folder(name: str, key: Any, fill: Callable[[Path], None]) -> Path:
+    """A folder that `fill` has filled, for data too large for memory. If a file has been cut short, it is filled again.
 
-    When `stamp` changes or a file has been cut short, it is filled again in the same place.
+    Entries of other keys are never removed, since another node may have their files mapped.
     """
     folder = _place(name, key)
 
-    def seal(filled: Path) -> str:
-        sizes = {path.name: path.stat().st_size for path in sorted(filled.glob("*.*"))}
-        return _digest([stamp, sizes])
+    def sizes(filled: Path) -> bytes:
+        return json.dumps({path.name: path.stat().st_size for path in sorted(filled.glob("*.*"))}).encode()
 
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock"), timeout=BUILD_TIMEOUT):
-            if not (folder / "seal").is_file() or (folder / "seal").read_bytes() != seal(folder).encode():
+        with FileLock(folder.with_suffix(".lock"), timeout=FILL_TIMEOUT):
+            if not (folder / "sizes").is_file() or (folder / "sizes").read_bytes() != sizes(folder):
                 with atomic_folder(folder) as fresh:
                     fill(fresh)
-                    (fresh / "seal").write_text(seal(fresh))
-            yield folder
+                    (fresh / "sizes").write_bytes(sizes(fresh))
+        return folder
     except Timeout:
         raise UsageError(
-            f"another process has been preparing {folder} for {BUILD_TIMEOUT} s; let one worker alone finish that first"
+            f"another process has been preparing {folder} for a day; let one worker alone finish that first"
         ) from None
     except OSError as error:
         raise UsageError(f"cannot prepare the data in {folder} ({error}); XDG_CACHE_HOME chooses its place") from None

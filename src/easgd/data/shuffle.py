@@ -8,18 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# Up to this many rows, drawing the whole order at once costs next to nothing.
-MAX_WHOLE_ROWS = 2**18
 ROUNDS = 6
-
-
-def shuffled_batches(rows: int, batch_size: int, generator: torch.Generator) -> Sequence[Tensor]:
-    shuffle = whole_shuffle if rows <= MAX_WHOLE_ROWS else LazyShuffle
-    return shuffle(rows, batch_size, generator)
-
-
-def whole_shuffle(rows: int, batch_size: int, generator: torch.Generator) -> list[Tensor]:
-    return list(torch.randperm(rows, generator=generator).split(batch_size))
 
 
 class LazyShuffle(Sequence[Tensor]):

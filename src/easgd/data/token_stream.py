@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -18,6 +18,7 @@ from easgd.data.cache import cached_folder
 from easgd.data.labels import Split
 from easgd.data.readers.documents import find_files, read_documents
 from easgd.data.readers.source import Source
+from easgd.data.readers.table import TableFormat
 from easgd.util.errors import UsageError
 from easgd.util.files import write_json
 
@@ -30,13 +31,12 @@ VOCABULARY_CHARACTERS, PIECES_AT_ONCE = 2**25, 64
 
 
 @dataclass
-class Documents:
+class Documents(TableFormat):
     """`configs/experiment/gpt.yaml` explains each field."""
 
     train: str | None = None
     val: str | None = None
     test: str | None = None
-    encoding: str | None = None
     text_column: Any = None
 
 
@@ -54,15 +54,14 @@ def load_streams(data: Documents, vocab_size: int) -> TokenStreams:
     sources = {split: Source(f"data.{split}", name) for split, name in names.items() if name}
     files = {split: find_files(source) for split, source in sources.items()}
     _refuse_overlap(files)
-    places = {split: str(source.path.resolve()) for split, source in sources.items()}
-    key = [CACHE_VERSION, places, data.encoding, data.text_column, vocab_size]
     # Hashing a large corpus would take minutes at every start. Any write changes a file's ctime.
-    stats = ((str(file.path.resolve()), file.path.stat()) for file in chain(*files.values()))
-    stamp = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-    with cached_folder("tokens", key, stamp, partial(_tokenise, files, data, vocab_size)) as folder:
-        about = json.loads((folder / "about.json").read_bytes())
-        tokens = {split: np.memmap(folder / f"{split}.bin", about["dtype"], "r") for split in files}
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    stats = ((split, str(file.path.resolve()), file.path.stat()) for split in files for file in files[split])
+    stamps = [(split, name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for split, name, stat in stats]
+    key = [CACHE_VERSION, stamps, asdict(data) | dict.fromkeys(names), vocab_size]
+    folder = cached_folder("tokens", key, partial(_tokenise, files, data, vocab_size))
+    about = json.loads((folder / "about.json").read_bytes())
+    tokens = {split: np.memmap(folder / f"{split}.bin", about["dtype"], "r") for split in files}
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     notes = dict.fromkeys(chain(*(source.notes for source in sources.values()), about["notes"]))
     return TokenStreams(tokenizer, dict(tokens), about["fingerprint"], list(notes))
 
@@ -91,14 +90,14 @@ def _tokenise(files: Mapping[Split, list[Source]], data: Documents, vocab_size: 
             if not out.tell():
                 raise UsageError(f"data.{split}={getattr(data, split)} holds no text")
             digest.update(f"{split}: {out.tell()}".encode())
-    notes = [note for sources in files.values() for note in sources[0].notes]
+    notes = list(dict.fromkeys(note for file in chain(*files.values()) for note in file.notes))
     write_json(folder / "about.json", {"dtype": dtype, "fingerprint": digest.hexdigest()[:16], "notes": notes})
 
 
 def _pieces(files: list[Source], data: Documents) -> Iterator[str]:
     """Each document is followed by the mark of its end."""
     for file in files:
-        for document in read_documents(file, data.encoding, data.text_column):
+        for document in read_documents(file, data, data.text_column):
             last = None
             for piece in document:
                 yield from () if last is None else (last,)

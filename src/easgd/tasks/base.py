@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from easgd.data.labels import Split as Split
-from easgd.data.shuffle import shuffled_batches
 
 
 class Stateful(Protocol):
@@ -45,8 +44,11 @@ class Task(Protocol):
         return {name: float(total) / rows for name, total in totals.items()}
 
     def epoch(self, batch_size: int, generator: torch.Generator) -> Sequence[Tensor]:
-        """The training rows of each batch of one epoch: ceil(size / batch_size) batches, drawn with `generator`."""
-        return shuffled_batches(self.size("train"), batch_size, generator)
+        """The training rows of each batch of one epoch: ceil(size / batch_size) batches, drawn with `generator`.
+
+        If this is not overridden and there are many rows, the trainer draws them lazily instead.
+        """
+        return list(torch.randperm(self.size("train"), generator=generator).split(batch_size))
 
     def tokens_per_row(self) -> int | None:
         """How many tokens a training row predicts, if all predict as many. `train.tokens` needs it."""

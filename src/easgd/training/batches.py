@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from easgd.data.shuffle import LazyShuffle, whole_shuffle
+from easgd.data.shuffle import LazyShuffle
 from easgd.tasks import Task
 from easgd.util.errors import UsageError
+
+# Up to this many rows, drawing an epoch's whole order at once costs next to nothing.
+MAX_WHOLE_ROWS = 2**18
 
 
 def derive_seed(*parts: object) -> int:
@@ -46,11 +49,22 @@ class BatchStream:
         epoch, position = divmod(index, self.per_epoch)
         return self._epoch(epoch)[position]
 
+    def count_rows(self, first: int, stop: int) -> int:
+        """In that range of batches. Other workers' lazy batches are not drawn just to be counted."""
+        if not self._draws_lazily():
+            return sum(len(self.rows(index)) for index in range(first, stop))
+        starts = (index % self.per_epoch * self._batch_size for index in range(first, stop))
+        return sum(min(self._batch_size, self._task.size("train") - start) for start in starts)
+
+    def _draws_lazily(self) -> bool:
+        has_own_order = getattr(self._task.epoch, "__func__", None) is not Task.epoch
+        return self.is_lazy and not has_own_order and self._task.size("train") > MAX_WHOLE_ROWS
+
     def _draw_epoch(self, epoch: int) -> Sequence[Tensor]:
-        seed = derive_seed(self._seed, "epoch", epoch)
-        batches = self._task.epoch(self._batch_size, torch.Generator().manual_seed(seed))
-        if isinstance(batches, LazyShuffle) and not self.is_lazy:
-            batches = whole_shuffle(self._task.size("train"), self._batch_size, torch.Generator().manual_seed(seed))
+        generator = torch.Generator().manual_seed(derive_seed(self._seed, "epoch", epoch))
+        if self._draws_lazily():
+            return LazyShuffle(self._task.size("train"), self._batch_size, generator)
+        batches = self._task.epoch(self._batch_size, generator)
         if len(batches) != self.per_epoch:
             raise UsageError(f"the task's epoch() gave {len(batches)} batches instead of {self.per_epoch}")
         return batches

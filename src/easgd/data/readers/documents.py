@@ -15,20 +15,21 @@ from easgd.data.readers.source import Source
 from easgd.data.readers.table import TableFormat, open_table, refuse_unreadable
 
 PIECE_CHARACTERS = 2**15
-TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+# In a folder, a .json file is more often a description of the data than a part of it.
+FOLDER_SUFFIXES = (".txt", ".text", ".md", ".rst", *(suffix for suffix in TABLE_SUFFIXES if suffix != ".json"))
 # The tokenizer starts a new word at a space or line end that follows anything else, so a cut there changes no token.
 UP_TO_LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
 
 
 def find_files(source: Source) -> list[Source]:
-    """`source` names a file, a folder or a pattern. The files that come back add their notes to its own."""
+    """`source` names a file, a folder or a pattern."""
     if source.path.is_dir():
         paths = _files_matching("**/*", source.path)
-        known = [path for path in paths if path.suffix.lower() in (*TEXT_SUFFIXES, *TABLE_SUFFIXES)]
+        known = [path for path in paths if path.suffix.lower() in FOLDER_SUFFIXES]
         advice = f"a pattern such as '{source.path / '**' / '*.py'}' takes any file"
         if not known:
-            raise source.error(f"has no file that ends in {', '.join((*TEXT_SUFFIXES, *TABLE_SUFFIXES))}; {advice}")
+            raise source.error(f"has no file that ends in {', '.join(FOLDER_SUFFIXES)}; {advice}")
         if others := sorted(set(paths) - set(known)):
             source.note(
                 f"has {len(others):,} file(s) of other kinds, such as {others[0]}, which are left out; {advice}"
@@ -39,7 +40,7 @@ def find_files(source: Source) -> list[Source]:
             raise source.error("matches no file")
     else:
         paths = [source.path]
-    files = [replace(source, name=str(path)) for path in paths]
+    files = [replace(source, name=str(path), notes=[]) for path in paths]
     for file in files:
         file.require_size(math.inf)
     return files
@@ -51,18 +52,23 @@ def _files_matching(pattern: str, folder: Path) -> list[Path]:
     return sorted(path for path in paths if not path.is_dir())
 
 
-def read_documents(file: Source, encoding: str | None, text_column: Choice) -> Iterator[Iterator[str]]:
+def read_documents(file: Source, options: TableFormat, text_column: Choice) -> Iterator[Iterator[str]]:
     """A text file is one document, and a table has one in each row. Each comes as its pieces."""
-    if file.path.suffix.lower() in TABLE_SUFFIXES:
+    if file.path.suffix.lower() in TABLE_SUFFIXES and file.path.stat().st_size:
         names = [text_column] if isinstance(text_column, str) else []
-        table = open_table(file, TableFormat(encoding), names, unlabelled=True)
+        table = open_table(file, options, names, unlabelled=True)
         column = find_text_column(table, text_column)
+        name = table.names[column] if table.names else str(column)
+        if text_column is None and table.width > 1 and name != "text":
+            # Without the file's name, so that a thousand shards give one warning.
+            advice = file.option("text_column", "NAME_OR_POSITION")
+            file.notes.append(f"Of the tables in {file.key}, only the column {name!r} is read; {advice} chooses")
         for _, cells in table.rows:
             text = re.sub(r"\r\n?", "\n", as_text(cells[column]))
             yield _pieces(text[start : start + PIECE_CHARACTERS] for start in range(0, len(text), PIECE_CHARACTERS))
     else:
         refuse_unreadable(file)
-        with file.path.open(encoding=find_encoding(file, encoding)) as stream:
+        with file.path.open(encoding=find_encoding(file, options.encoding)) as stream:
             yield _pieces(iter(lambda: stream.read(PIECE_CHARACTERS), ""))
 
 

@@ -27,7 +27,7 @@ class CenterCopy:
         """For each chunk, with the session whose center shares it."""
         self._lock = threading.Lock()
         self.travelled = dict.fromkeys(fragments, 0.0)
-        """For each fragment, at least as much as this copy has moved in all."""
+        """For each fragment, at least as much as this copy has moved since the exchange last set this to zero."""
         self._last_seen: dict[int, tuple[int, float]] = {}
         """For each chunk, the session of its last fetch, and how far that session's center had travelled."""
 

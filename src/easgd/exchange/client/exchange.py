@@ -51,8 +51,6 @@ class _Track:
     """The step count then."""
     baseline: Delivery | None = None
     """The fetch against which this worker last took its gap, or from which it restarted."""
-    travelled: float = 0.0
-    """How far the center's copy had moved by then."""
     workers: deque[int] = field(default_factory=lambda: deque(maxlen=3))
     """How many shared the center in its last exchanges."""
 
@@ -136,10 +134,11 @@ class ServerExchange:
         restart, track = self._take_restart(), self._tracks[fragment]
         assert track.fetched is not None
         track.rates = self._rates(track, last)
-        moved = self._copy.travelled[fragment] - track.travelled
         # The others' periods may be far shorter.
         usual = track.fetched.first_reply.largest_distance * self._context.schedule.tau
-        return Round(track.rates, restart, track.sent_in == track.fetched.session, moved, usual)
+        return Round(
+            track.rates, restart, track.sent_in == track.fetched.session, self._copy.travelled[fragment], usual
+        )
 
     def _rates(self, track: _Track, last: bool) -> Rates:
         coupling, workers = self._context.options.coupling, track.worker_count()
@@ -193,7 +192,7 @@ class ServerExchange:
         future.add_done_callback(confirm)
         self._pushes.append((update, future))
         track.fetch, track.sent_in, track.baseline = None, number, track.fetched
-        track.sent_at, track.travelled = self._steps, self._copy.travelled[fragment]
+        track.sent_at, self._copy.travelled[fragment] = self._steps, 0.0
         track.workers.append(track.worker_count())
 
     def note_step(self) -> None:
@@ -306,7 +305,7 @@ class ServerExchange:
             return None
         self._restarted_in, state = min(sessions), self._context.state
         for fragment, track in self._tracks.items():
-            track.baseline, track.travelled = track.fetched, self._copy.travelled[fragment]
+            track.baseline, self._copy.travelled[fragment] = track.fetched, 0.0
         if not self._dropped:
             return "stale"
         distance, self._dropped[:] = self._dropped[0], []

@@ -101,7 +101,7 @@ class SynchronousJob:
         own = config.train.accumulate
         while self.has_work():
             first, totals.batches = totals.batches, totals.batches + own * self._ranks.size
-            totals.samples += sum(len(stream.rows(index)) for index in range(first, totals.batches))
+            totals.samples += stream.count_rows(first, totals.batches)
             totals.workers, totals.finished = self._ranks.size, False
             mine = first + own * self._ranks.rank
             yield Assignment(range(mine, mine + own), min(1.0, (first + totals.batches) / 2 / self._budget))
