@@ -12,7 +12,7 @@ optimizer:
   lr: 0.01
 
 train:
-  epochs: 4
+  epochs: 3
   batch_size: 16
 
 eval:

@@ -79,7 +79,8 @@ class Scoreboard:
         improved = not is_ruined and self.best.consider(metrics, at.steps, center, self.plan)
         if metrics:
             epoch = at.batches / self.plan.per_epoch
-            logger.info("epoch %.1f  center: %s%s", epoch, format_metrics(metrics), "  (best)" * improved)
+            shown = f"{epoch:.1f}" if epoch >= 0.05 else f"{epoch:.2g}"  # a run may cover little of a large corpus
+            logger.info("epoch %s  center: %s%s", shown, format_metrics(metrics), "  (best)" * improved)
             self._plot(at, {f"center/val_{name}": value for name, value in headline(metrics)})
         return improved
 
