@@ -147,7 +147,7 @@ def test_a_worker_that_was_away_restarts_from_the_center(tmp_path):
 @pytest.mark.parametrize("snapshot", ["kept", "damaged", "gone"])
 def test_workers_train_through_a_center_crash_and_then_carry_it_forward(tmp_path, caplog, snapshot):
     center = Center(tmp_path, "--snapshot-every", 0.2)
-    walker = Walker(center.address).walk(41, by=1.0)
+    walker = Walker(center.address).walk(41, by=1.0).walk(20, by=0.0)  # its recent updates are tiny, the next is not
     wait_until(lambda: walker.walk(2, by=0.0) and (tmp_path / "snapshots" / "previous.pt").exists(), "two snapshots")
     center.stop(signal.SIGKILL)
     before = walker.x[0].item()

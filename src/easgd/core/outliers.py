@@ -51,7 +51,11 @@ class OutlierGuard:
         """`usual_elsewhere` serves until this worker has gaps of its own to judge by. Zero means none."""
         work = self.work + self.last_work
         scaled = [gap * max(1.0, work / then) for gap, then in self.samples]
-        usual = max(statistics.median_high(scaled), PEAK_SHARE * self.peak) if scaled else usual_elsewhere
+        usual = usual_elsewhere
+        if scaled:
+            # `work` normally spans up to two periods. After an outage it spans many, and each may be like the peak.
+            stretch = max(1.0, work / (2 * statistics.median(then for _, then in self.samples)))
+            usual = max(statistics.median_high(scaled), PEAK_SHARE * self.peak * stretch)
         doubt = 10.0 if len(scaled) in (1, 2) else 1.0
         # Whatever the rate, and with nothing to judge by too, no healthy update is that many times the weights.
         jump = min(ratio * usual * doubt + allowance if usual else math.inf, ABSURD_MULTIPLE * self.scale or math.inf)
