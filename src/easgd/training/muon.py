@@ -23,9 +23,13 @@ class Float32OnCpu(TorchFunctionMode):
     """Torch's Muon multiplies its matrices in bfloat16, which many CPUs emulate, at a tenth of the speed or less."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.bfloat16 and args[0].is_cpu:
+        kwargs = kwargs or {}
+        # Torch's versions spell that conversion in these two ways.
+        if (func is Tensor.bfloat16 or (func is Tensor.to and kwargs.get("dtype") is torch.bfloat16)) and args[
+            0
+        ].is_cpu:
             return args[0].to(torch.float32, copy=True)
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 class MuonWithAdamW(Optimizer):
