@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -16,6 +17,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 os.environ.pop("EASGD_TOKEN", None)
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported stays, so the collector need not walk it again and again
 
 
 def pytest_runtest_setup(item):

@@ -10,6 +10,7 @@ import logging
 import os
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import torch.distributed as dist
@@ -23,13 +24,25 @@ from easgd.training.run import run
 logger = logging.getLogger("easgd")
 
 
+def _is_first_to_say(error: Exception, attempt: Path) -> bool:
+    """On a busy node, any rank may fail first. `torchrun` gives them all one new folder for each attempt."""
+    try:
+        if attempt.name.startswith("attempt_"):
+            (attempt / f"said-{zlib.crc32(ascii(error).encode())}").touch(exist_ok=False)
+    except OSError as refusal:
+        return not isinstance(refusal, FileExistsError)
+    return True
+
+
 def _report(error: Exception, launch: Launch) -> None:
     """Say it once on each node, and tell `torchrun`, which would otherwise show only an exit code."""
     logger.error("%s", error)
     if launch.local_rank:
         time.sleep(3)  # if the first rank fails too, it speaks, and torchrun ends this one before it can
-    print_error(error)
-    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    if _is_first_to_say(error, Path(error_file).parent.parent):
+        print_error(error)
+    if error_file:
         details = {"py_callstack": str(error), "timestamp": str(int(time.time()))}
         Path(error_file).write_text(json.dumps({"message": {"message": str(error), "extraInfo": details}}))
 

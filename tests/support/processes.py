@@ -1,6 +1,7 @@
 """Real processes for tests. Most are forked from a server that has imported torch, which saves seconds each."""
 
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -62,6 +63,7 @@ def wait_until(condition, what, seconds=DEADLINE):
 
 
 def _child(environment, folder, function, args):
+    gc.freeze()  # or each collection would walk all of torch's objects, and copy their pages
     os.environ.clear()
     os.environ.update(environment)
     log = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)

@@ -7,6 +7,7 @@ import venv
 
 import pytest
 
+from easgd.train import _is_first_to_say
 from support import runs
 from support.processes import TESTS, Program, free_port, is_alive, kill, torchrun, wait_until
 
@@ -51,6 +52,12 @@ def test_a_mistake_is_reported_once(tmp_path):
     assert launcher.wait() != 0
     assert launcher.output.count("easgd: error: easgd.tua is not a setting; did you mean easgd.tau?") == 1
     assert not (tmp_path / "run").exists()
+
+
+def test_of_two_ranks_with_one_error_only_the_first_speaks_and_without_torchrun_each_does(tmp_path):
+    (attempt := tmp_path / "attempt_0").mkdir()
+    turns = [("a", attempt), ("a", attempt), ("b", attempt), ("a", tmp_path), ("a", tmp_path)]
+    assert [_is_first_to_say(ValueError(text), folder) for text, folder in turns] == [True, False, True, True, True]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
