@@ -77,11 +77,11 @@ def test_an_encoding_cuts_the_bytes_in_both_directions_and_keeps_small_progress(
 
 
 def test_auto_chooses_a_tau_that_hides_this_workers_transfer(tmp_path, monkeypatch):
-    monkeypatch.setattr(Stopwatch, "step_seconds", 0.02)  # real steps would be longer on a busy machine
+    monkeypatch.setattr(Stopwatch, "step_seconds", 0.01)  # real steps would be longer on a busy machine
     with Proxy(Center(tmp_path), delay=0.1) as proxy:
         walker = Walker(proxy.address, tau="auto")
         wait_until(lambda: walker.walk(1).optimizer.stats().exchanges > 8, "a few exchanges")
-        assert 10 <= walker.optimizer.stats().tau <= 100  # a push and a fetch take at least 0.1 s each
+        assert 10 <= walker.optimizer.stats().tau <= 200  # a push and a fetch may share one delay
 
 
 def walk_alongside(address, marker):

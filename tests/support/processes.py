@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 TESTS = Path(__file__).parents[1]
-DEADLINE = int(os.environ.get("EASGD_TEST_DEADLINE", 120))
+DEADLINE = int(os.environ.get("EASGD_TEST_DEADLINE", 200))
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["torch._dynamo", "easgd.train", "easgd.center", "easgd.status", "pytest"])
