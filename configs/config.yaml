@@ -11,14 +11,14 @@ run:
   dir: null # outputs/<name>-<hash of the settings that affect the result> if null
 
 easgd:
-  tau: 16 # steps from one exchange to the next, or auto for the fewest that hide the transfer
-  wire: null # bf16 or int8, for about a half or a quarter of the bytes
-  rule: elastic # the paper's, or delayed
-  alpha: null # how far a worker moves to the center; if null, beta / workers, or 0.5 under the delayed rule
-  beta: null # how far the center moves to the workers' mean; if null, alpha * workers or 0.9, or 1 when delayed
-  delay: null # delayed rule only: steps from a snapshot to its pull; tau if null
-  center_momentum: 0.0 # delayed rule only
-  fragments: 1 # parts of the model that are exchanged in turn, each once a period; or auto
+  rule: elastic # the paper's; delayed; or streaming, which sets what says unless_streaming to auto
+  tau: ${unless_streaming:16} # steps from one exchange to the next, or auto to follow the link
+  wire: ${unless_streaming:null} # bf16, int8, int4 or int2, for fewer bytes than float32; auto when streaming
+  alpha: null # how far a worker moves to the center; if null, beta / workers, or 0.5 when delayed, or 1 when streaming
+  beta: null # how far the center moves to the workers' mean; if null, alpha * workers or 0.9, or 1 under the other rules
+  delay: null # steps from a snapshot to its pull; if null, tau when delayed, or on arrival when streaming
+  center_momentum: ${unless_streaming:0.0} # not for the paper's rule
+  fragments: ${unless_streaming:1} # parts of the model that are exchanged in turn, each once a period; or auto
   offload: null # on a GPU, keep the elastic state in host memory; if null, only where it is large
   buffers: [] # patterns for the names of buffers that learn, such as a codebook, which then travel like weights
   outlier_ratio: 30.0 # an update this many times the recent ones is dropped, and its worker reset; null lets all pass

@@ -54,7 +54,12 @@ class SimulatedExchange:
 
     def new_update(self, fragment: Fragment) -> Update:
         size = self.codec.bytes_for(len(fragment)) if self.codec else len(fragment)
-        return Update(fragment, self.values.new_empty(size, dtype=self.codec and torch.uint8), self.values.new_empty(1))
+        return Update(
+            fragment,
+            self.values.new_empty(size, dtype=self.codec and torch.uint8),
+            self.values.new_empty(1),
+            self.codec,
+        )
 
     def note_step(self) -> None:
         pass

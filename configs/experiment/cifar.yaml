@@ -21,8 +21,8 @@ model:
 
 easgd:
   rule: delayed
-  wire: int8
-  tau: 8
+  wire: ${unless_streaming:int8}
+  tau: ${unless_streaming:8}
 
 optimizer:
   lr: 0.004

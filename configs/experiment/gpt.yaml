@@ -20,8 +20,8 @@ data:
 
 easgd:
   rule: delayed
-  wire: int8
-  tau: 8
+  wire: ${unless_streaming:int8}
+  tau: ${unless_streaming:8}
 
 optimizer:
   name: muon

@@ -16,10 +16,10 @@ model:
   layers: 1
   dropout: 0.0
 
-easgd: # the rule and encoding that did best in `make bench` on a slow link
+easgd:
   rule: delayed
-  wire: int8
-  tau: 8
+  wire: ${unless_streaming:int8}
+  tau: ${unless_streaming:8}
 
 optimizer:
   lr: 0.01

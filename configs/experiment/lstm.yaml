@@ -23,10 +23,10 @@ model:
   dropout: 0.5
   token_dropout: 0.15 # share of tokens replaced by the unknown one in training
 
-easgd: # the rule and encoding that did best in `make bench` on a slow link
+easgd:
   rule: delayed
-  wire: int8
-  tau: 8
+  wire: ${unless_streaming:int8}
+  tau: ${unless_streaming:8}
 
 optimizer:
   lr: 0.01

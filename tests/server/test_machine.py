@@ -220,7 +220,7 @@ def test_another_model_or_data_set_is_refused_with_the_difference_named(change, 
 
 def test_another_protocol_version_is_named_on_both_sides():
     reply, _ = m.decode_reply(World().center.handle([b"easgd/7 {}"], 0))
-    assert "version is 2 in the center but 7 in the worker" in reply.reason
+    assert "version is 3 in the center but 7 in the worker" in reply.reason
     with pytest.raises(m.ProtocolError, match="2 in this worker but 7 in the center"):
         m.decode_reply([b"easgd/7 {}"])
 
@@ -343,7 +343,7 @@ def test_fuzzed_messages_get_a_reply_and_cost_other_workers_nothing(data):
     for _ in range(3):
         header = bytes(m.encode(data.draw(st.sampled_from(VALID)))[0])
         if data.draw(st.booleans()):
-            header = b"easgd/2 " + json.dumps(mutated(data, json.loads(header[8:]))).encode()
+            header = b"easgd/3 " + json.dumps(mutated(data, json.loads(header[8:]))).encode()
         else:
             at = data.draw(st.integers(0, len(header)))
             header = header[:at] + data.draw(st.binary(max_size=4)) + header[at + data.draw(st.integers(0, 9)) :]
@@ -361,7 +361,7 @@ def test_fuzzed_messages_get_a_reply_and_cost_other_workers_nothing(data):
 
 def test_deep_nesting_is_only_malformed():
     with pytest.raises(m.ProtocolError, match="malformed"):
-        m.decode_request([b'easgd/2 {"type":"Leave","x":' + b"[" * 1_000_000])
+        m.decode_request([b'easgd/3 {"type":"Leave","x":' + b"[" * 1_000_000])
 
 
 def test_a_snapshot_of_a_center_that_keeps_moving_is_whole_and_takes_no_copy_of_it(tmp_path, monkeypatch):

@@ -60,7 +60,8 @@ class Toy(Task):
     def loss(self, model, batch):
         self._seen += 1
         self._tally.batches += 1
-        time.sleep(float(os.environ.get("TOY_STEP_SECONDS", 0)))
+        seconds = json.loads(os.environ.get("TOY_STEP_SECONDS", "0"))
+        time.sleep(seconds[self._rank] if isinstance(seconds, list) else seconds)
         loss = nn.functional.cross_entropy(model(batch["inputs"]), batch["labels"])
         for index, (rank, seen, action) in enumerate(json.loads(os.environ.get("TOY_FAULTS", "[]"))):
             if (rank, seen) == (self._rank, self._seen) and not (fired := self._log / f"fault-{index}").exists():

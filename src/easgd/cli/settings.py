@@ -39,6 +39,11 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout has them at its top.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
 
+# The other rules' defaults, such as a tau, would count as fixed by hand under the streaming rule.
+OmegaConf.register_new_resolver(
+    "unless_streaming", lambda value, _parent_: "auto" if _parent_.rule == "streaming" else value, replace=True
+)
+
 
 def load(
     overrides: Sequence[str], config_dir: Path | None = None, generation: int | None = None

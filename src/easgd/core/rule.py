@@ -10,6 +10,11 @@ The delayed rule differs in its exchange, which follows the local step. With s_i
     m = center_momentum m + mean_i (s_i - c)        c += beta (mean_i (s_i - c) + center_momentum m)
     `delay` steps later:   x_i -= alpha (s_i - c)
 
+The streaming rule is the delayed one with alpha = 1, a mean in which each worker has its share w_i of all the steps, and
+a slower momentum:
+
+    g = sum_i w_i (s_i - c)        m = 0.8 m + 0.2 g        c += beta (g + center_momentum m)
+
 What travels is the gap x_i - c. Each side applies its own rate as it adds, which saves a pass over memory.
 """
 
@@ -17,19 +22,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from easgd.util.errors import UsageError
 
-Rule = Literal["elastic", "delayed"]
+Rule = Literal["elastic", "delayed", "streaming"]
+Momentum = float | Literal["auto"]
 DEFAULT_BETA = 0.9
 DEFAULT_DELAYED_ALPHA = 0.5
+MOMENTUM_DECAY, MAX_STREAMING_MOMENTUM = 0.8, 1.4
 EXPLOSION = 1e4
 # How many of float32's last bits each 16-bit type lacks.
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
+Number = TypeVar("Number", float, Tensor)
 
 
 @dataclass(frozen=True)
@@ -118,19 +126,61 @@ class DelayedCoupling(Coupling):
     synchronous_rates = asynchronous_rates = rates
 
 
+@dataclass(frozen=True)
+class StreamingCoupling(DelayedCoupling):
+    """A `delay` of None pulls when the fragment is back."""
+
+    momentum: float | None = None
+    """The user's `center_momentum`. None follows the workers' shares. The center adds it, and not the workers."""
+
+    def __post_init__(self) -> None:
+        Coupling.__post_init__(self)
+        if self.alpha is not None and self.alpha > 1:
+            raise UsageError(f"alpha={self.alpha!r} must be above 0 and at most 1 under the streaming rule")
+        if self.momentum is not None and not (isinstance(self.momentum, Real) and 0 <= self.momentum <= 2):
+            raise UsageError(f"center_momentum={self.momentum!r} must be from 0 to 2, or 'auto'")
+
+    def describe(self) -> dict[str, str]:
+        return {"rule": "streaming", "center_momentum": "auto" if self.momentum is None else f"{self.momentum:g}"}
+
+    def rates(self, workers: int) -> Rates:
+        return Rates(self.alpha or 1.0, self.beta or 1.0, workers)
+
+    synchronous_rates = asynchronous_rates = rates
+
+
+def streaming_momentum(squared_shares: Number) -> Number:
+    """A mean keeps only that much of one worker's variance, and so bears a longer step. One worker alone gets none.
+
+    A higher beta would lengthen the step too, but workers hear of it late, and would overshoot where the loss is steep.
+    An average over five periods lengthens only what keeps its direction.
+    """
+    return MAX_STREAMING_MOMENTUM * (1 - squared_shares)
+
+
 def choose_coupling(
-    rule: str, tau: int | str, alpha: float | None, beta: float | None, delay: int | None, center_momentum: float
+    rule: str,
+    tau: int | str,
+    alpha: float | None,
+    beta: float | None,
+    delay: int | None,
+    center_momentum: Momentum | None,
 ) -> Coupling:
+    if center_momentum == "auto" and rule != "streaming":
+        raise UsageError("center_momentum='auto' is for the streaming rule; choose that rule, or give a number")
+    momentum = None if center_momentum == "auto" else center_momentum
     if rule == "elastic":
         if delay is not None or center_momentum:
             setting = f"delay={delay!r}" if delay is not None else f"center_momentum={center_momentum!r}"
             raise UsageError(f"{setting} is for the delayed rule; choose that rule, or leave this unset")
         return Coupling(alpha, beta)
-    if rule != "delayed":
-        raise UsageError(f"rule={rule!r} must be 'elastic' (the paper's) or 'delayed'")
+    if rule not in ("delayed", "streaming"):
+        raise UsageError(f"rule={rule!r} must be 'elastic' (the paper's), 'delayed' or 'streaming'")
     if delay is not None and (isinstance(tau, str) or not (isinstance(delay, Integral) and 0 <= delay <= tau)):
         raise UsageError(f"delay={delay!r} must be from 0 to a fixed tau, which is {tau!r}; unset, it follows tau")
-    return DelayedCoupling(alpha, beta, delay, center_momentum)
+    if rule == "streaming":
+        return StreamingCoupling(alpha, beta, delay, momentum=momentum)
+    return DelayedCoupling(alpha, beta, delay, momentum or 0.0)
 
 
 def take_gaps_(weights: list[Tensor], centers: list[Tensor], gaps: list[Tensor]) -> None:
@@ -208,6 +258,12 @@ def add_center_momentum_(gap: Tensor, center: Tensor, trail: Tensor, momentum: f
     addition = velocity.mul_(momentum**2).add_(gap, alpha=momentum)
     gap.add_(addition)
     return addition
+
+
+def add_slow_momentum_(move: Tensor, average: Tensor, momentum: float | Tensor, share: float = 1.0) -> None:
+    """m = 0.8 m + 0.2 g, then g += momentum m. A `move` that is one worker's share of g does that share of both."""
+    average.mul_(1 - share * (1 - MOMENTUM_DECAY)).add_(move, alpha=1 - MOMENTUM_DECAY)
+    move.add_(average * (momentum * share))
 
 
 def momentum_step_(

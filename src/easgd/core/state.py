@@ -42,7 +42,7 @@ class ElasticState:
     health: Health = field(default_factory=Health)
     pace: Pace = field(default_factory=Pace)
     remainders: dict[str, Tensor] = field(default_factory=dict)
-    """What encoding has so far dropped from the sums that this rank adds up, by shard."""
+    """What encoding has so far dropped from the sums that this rank adds up, by shard. Also their averages."""
     delayed: DelayedState = field(default_factory=DelayedState)
     guard: OutlierGuard = field(default_factory=OutlierGuard)
 

@@ -7,15 +7,16 @@ from typing import Literal, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from easgd.core.codec import Codec, OffsetVector
+from easgd.core.codec import Codec, OffsetVector, Wire
 from easgd.core.constants import Fingerprint
 from easgd.core.counters import Counters, Stopwatch
-from easgd.core.fragments import Fragment, FragmentCount, split_into_fragments
+from easgd.core.fragments import Fragment, FragmentCount, split_into_fragments, streaming_fragment_count
 from easgd.core.layout import Layout
 from easgd.core.period import Period, Schedule
-from easgd.core.rule import Coupling, DelayedCoupling, Rates
+from easgd.core.rule import Coupling, DelayedCoupling, Rates, StreamingCoupling
 from easgd.core.staging import Staging, should_offload
 from easgd.core.state import ElasticState
+from easgd.util.errors import UsageError
 
 Restart = Literal["stale", "diverged"]
 """Why a worker takes the center's weights. Only one that diverged also loses its optimizer's state."""
@@ -30,11 +31,28 @@ class ExchangeOptions:
     coupling: Coupling
     period: Period
     codec: Codec | None
+    """None is the center's own precision, or under the streaming rule, whatever suits the link."""
     timeout: float
     fragments: FragmentCount = 1
     offload: bool | None = None
     buffers: tuple[str, ...] = ()
     outlier_ratio: float | None = None
+    has_server: bool = False
+
+    @property
+    def is_streaming(self) -> bool:
+        return isinstance(self.coupling, StreamingCoupling)
+
+    @property
+    def follows_link(self) -> bool:
+        """A period is a span of time, in which each worker takes as many steps as it can."""
+        return self.is_streaming and not self.period.fixed
+
+
+def choose_codec(rule: str, wire: Wire | Literal["auto"] | None) -> Codec | None:
+    if wire == "auto" and rule != "streaming":
+        raise UsageError("wire='auto' is for the streaming rule; choose that rule, or name an encoding")
+    return None if wire is None or wire == "auto" else Codec(wire)
 
 
 class ExchangeContext:
@@ -50,7 +68,10 @@ class ExchangeContext:
     ) -> None:
         self.options, self.layout, self.state, self.counters = options, layout, state, counters
         self.constants = constants
-        self.fragments = split_into_fragments(layout.size, options.fragments)
+        count = options.fragments
+        if options.is_streaming and count == "auto":
+            count = streaming_fragment_count(layout.size, options.has_server)
+        self.fragments = split_into_fragments(layout.size, count)
         offload = (
             should_offload(layout.device, layout.dtype, self.fragments) if options.offload is None else options.offload
         )
@@ -58,6 +79,11 @@ class ExchangeContext:
         self.stopwatch = Stopwatch(layout.device, counters)
         self.schedule = self.new_schedule()
         counters.distances.clear()
+
+    @property
+    def streaming_coupling(self) -> StreamingCoupling:
+        assert isinstance(self.options.coupling, StreamingCoupling)
+        return self.options.coupling
 
     def new_schedule(self) -> Schedule:
         # The delayed rule exchanges after its local step, by when the step has been counted.
@@ -98,8 +124,11 @@ class Update:
     """The gap, encoded if there is a codec."""
     distance: Tensor
     """One value: the gap's norm. Where that is negative or not finite, the gap has been zeroed."""
+    codec: Codec | None = None
     prepare: Callable[[], None] = lambda: None
-    """Arithmetic that the stepper leaves to the background, which calls this before it reads the two above."""
+    """Arithmetic that the stepper leaves to the background, which calls this before it reads `data` and `distance`."""
+    work: float = 0.0
+    """Under the streaming rule, the steps in it."""
 
 
 class Exchange(Protocol):
@@ -144,6 +173,23 @@ class Exchange(Protocol):
 
     def close(self) -> None:
         """Release everything, without a last exchange."""
+
+
+class StreamingExchange(Exchange, Protocol):
+    """What the streaming rule needs besides. It weighs each update by its work."""
+
+    wish: Wire
+    """The encoding that would suit this worker's link. The stepper sets it."""
+    share: float
+    momentum: float
+    """This worker's part in the center's last move, and the momentum that this move got."""
+
+    def is_back(self, fragment: Fragment) -> bool:
+        """Whether `collect` would return at once."""
+
+    def begin_last_round(self, fragment: Fragment) -> bool:
+        """Whether the last round, in a fine encoding, may begin with that fragment, which has been collected.
+        If not, exchange it as usual and ask again with the next."""
 
 
 @runtime_checkable

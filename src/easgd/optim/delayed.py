@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from easgd.core import rule
-from easgd.core.codec import OffsetVector
+from easgd.core.codec import Codec, OffsetVector
 from easgd.core.fragments import Fragment, tiles
 from easgd.core.state import DelayedState
 from easgd.exchange.base import Exchange, ExchangeContext, Restart, Round, Update
@@ -31,11 +31,7 @@ class DelayedStepper(Stepper):
             self._load(fragment, saved)
 
     def restart(self, reason: Restart) -> None:
-        for prepare in self._preparing.values():
-            prepare()
-        for snapshot in self.state.delayed.snapshots.values():
-            self._pool.give(snapshot)
-        self.state.delayed, self._preparing, self._sent_before = DelayedState(), {}, set()
+        self._forget_pulls()
         super().restart(reason)
 
     def settle(self) -> None:
@@ -55,10 +51,20 @@ class DelayedStepper(Stepper):
         for fragment in self._fragments(self.schedule.in_turn()):
             is_due = self.state.delayed.pull_at.get(fragment.start, self.state.step + 1) <= self.state.step
             if is_due and fragment not in (before or ()):
-                with self._exchanging():
-                    if collected := self._collect(fragment, last=False):
-                        with self._center_on_device(fragment) as center:
-                            self._pull(fragment, center, collected)
+                self._collect_and_pull(fragment)
+
+    def _collect_and_pull(self, fragment: Fragment, last: bool = False) -> None:
+        with self._exchanging():
+            if collected := self._collect(fragment, last):
+                with self._center_on_device(fragment) as center:
+                    self._pull(fragment, center, collected)
+
+    def _forget_pulls(self) -> None:
+        for prepare in self._preparing.values():
+            prepare()
+        for snapshot in self.state.delayed.snapshots.values():
+            self._pool.give(snapshot)
+        self.state.delayed, self._preparing, self._sent_before = DelayedState(), {}, set()
 
     def _step(self, local_step: Callable[[], Any]) -> Any:
         loss = local_step()
@@ -119,13 +125,13 @@ class DelayedStepper(Stepper):
             self.layout.read_(staged, fragment.start)
             distance, leads, limit = update.distance, self._leads(), self._limit(collected)
 
-            has_history = self.state.guard.has_history
+            has_history, codec = self.state.guard.has_history, update.codec
 
             def prepare() -> None:
                 distance.copy_(
                     self._to_gap_(staged, fragment, center, leads, limit, has_history), non_blocking=staged.is_cuda
                 )
-                self._to_update_(staged, fragment, center, data, trail, is_new_trail, collected.rates.beta)
+                self._to_update_(staged, fragment, center, data, codec, trail, is_new_trail, collected.rates.beta)
 
             # Only the copy and the leads need live tensors. On a CPU the rest is slow, so it runs in the background.
             if staged.is_cpu and not (last or leads):
@@ -181,6 +187,7 @@ class DelayedStepper(Stepper):
         fragment: Fragment,
         center: OffsetVector,
         data: Tensor,
+        codec: Codec | None,
         trail: Tensor | None,
         is_new_trail: bool,
         beta: float,
@@ -189,7 +196,7 @@ class DelayedStepper(Stepper):
 
         The pull uses that one, so what an encoding drops stays in the weights.
         """
-        scratch, codec = self._scratch(fragment), self.codec
+        scratch = self._scratch(fragment)
         for span in tiles(len(fragment), self.staging.tile):
             gap, center_tile, addition = values[span], center.read(span, scratch), None
             if trail is not None and (size := len(trail[span])):

@@ -50,10 +50,10 @@ class ElasticStepper(Stepper):
             ]
 
     def _take_gap(self, fragment: Fragment, collected: Round) -> _Gap:
-        update, staged, layout, codec = self.exchange.new_update(fragment), ExitStack(), self.layout, self.codec
+        update, staged, layout = self.exchange.new_update(fragment), ExitStack(), self.layout
         data = staged.enter_context(self.staging.on_device(update.data, read=False, write=True))
         scratch, center_scratch, squares = self._scratch(fragment), self._scratch(fragment), []
-        leads = self._leads()
+        leads, codec = self._leads(), update.codec
         with self._center_on_device(fragment) as center:
             for span in tiles(len(fragment), self.staging.tile):
                 start, gap = fragment.start + span.start, scratch[: span.stop - span.start] if codec else data[span]
@@ -68,7 +68,7 @@ class ElasticStepper(Stepper):
 
     def _end(self, taken: _Gap | None, leaving: bool) -> None:
         if taken:
-            fragment, codec = taken.update.fragment, self.codec
+            fragment, codec = taken.update.fragment, taken.update.codec
             with self._exchanging():
                 scratch = self._scratch(fragment)
                 # The worker moves by what the center will decode, so what rounding drops stays in its weights.

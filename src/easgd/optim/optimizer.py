@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -11,22 +11,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from easgd.core.codec import Codec, Wire
+from easgd.core.codec import Wire
 from easgd.core.constants import Constants
 from easgd.core.counters import Counters, Stats
 from easgd.core.fragments import FragmentCount, check_fragment_count
 from easgd.core.layout import Layout, named_parameters, other_tensors
 from easgd.core.outliers import DEFAULT_RATIO
 from easgd.core.period import Period, Tau
-from easgd.core.rule import DelayedCoupling, Rule, choose_coupling
+from easgd.core.rule import DelayedCoupling, Momentum, Rule, choose_coupling
 from easgd.core.state import DelayedState, ElasticState
-from easgd.exchange.base import Connector, ExchangeContext, ExchangeOptions, Parts
+from easgd.exchange.base import Connector, ExchangeContext, ExchangeOptions, Parts, choose_codec
 from easgd.exchange.collective.connector import AllReduceConnector
 from easgd.optim import saving
 from easgd.optim.delayed import DelayedStepper
 from easgd.optim.elastic import ElasticStepper
 from easgd.optim.local import Closure, LocalStep, LookaheadSGD
 from easgd.optim.stepper import Stepper
+from easgd.optim.streaming import StreamingStepper
 from easgd.util.errors import UsageError
 
 logger = logging.getLogger("easgd")
@@ -35,12 +36,12 @@ logger = logging.getLogger("easgd")
 class ElasticOptimizer(Optimizer):
     """Elastic averaging (arXiv:1412.6651) around any torch optimizer.
 
-    Each worker steps `optimizer` on its own data. Every `tau` steps it moves towards a center variable, and
+    Each worker steps `optimizer` on its own data. Once a period it moves towards a center variable, and
     the center towards it. The center is the model to evaluate and keep.
 
     >>> import torch
     >>> model = torch.nn.Linear(4, 1)
-    >>> optimizer = ElasticOptimizer(torch.optim.AdamW(model.parameters()), tau=4, model=model)
+    >>> optimizer = ElasticOptimizer(torch.optim.AdamW(model.parameters()), rule="streaming", model=model)
     >>> for _ in range(8):
     ...     optimizer.zero_grad()
     ...     model(torch.randn(16, 4)).square().mean().backward()
@@ -51,20 +52,25 @@ class ElasticOptimizer(Optimizer):
 
     Args:
         optimizer: Takes the local steps. Its `param_groups` and `state` are this optimizer's too.
-        tau: Steps from one exchange to the next, or "auto" for the fewest that hide the transfer.
+        tau: Steps from one exchange to the next, or "auto" for the fewest that hide the transfer. Under the
+            streaming rule it may be left out: a period is then the time that the link needs.
         alpha: The share of its gap to the center that a worker closes in an exchange. Default: beta / workers.
         beta: The share of its gap to the workers' mean that the center closes. Default: alpha * workers, or 0.9.
         rule: "elastic" is the paper's. "delayed" pulls workers towards the new center instead of the old one, and
             usually needs fewer steps. Its alpha and beta default to 0.5 and 1, whatever the number of workers.
+            "streaming" is the delayed rule with every setting that is left out chosen from the link and the workers.
         delay: For the delayed rule: steps from a snapshot to its pull, which hide the transfer. Default: tau.
-        center_momentum: For the delayed rule: Nesterov momentum on the center's moves.
+            The streaming rule's default is to pull on arrival.
+        center_momentum: For the delayed rule: Nesterov momentum on the center's moves. Default: 0. For the
+            streaming rule: how much of their recent average is added to each. Default: "auto", by the workers' shares.
         model: Gives the tensors their names, and the center its own BatchNorm statistics.
         process_group: The workers. Default: all ranks, or this process alone without `torch.distributed`.
         server: "host:port" of an `easgd.center`, to exchange with it asynchronously instead of by all-reduce.
         worker_id: This worker's name at that center. Default: the host name with a random suffix.
-        wire: "bf16" or "int8", to send about a half or a quarter of the bytes. What rounding drops is not lost.
+        wire: "bf16", "int8", "int4" or "int2", to send fewer bytes than "float32". What rounding drops is not lost.
+            The streaming rule's default, "auto", takes the finest that the link has time for.
         fragments: How many parts to split the weights into, or "auto". Each is exchanged once a period, at a step of
-            its own, which needs less memory and holds no step up for long.
+            its own, which needs less memory and holds no step up for long. Default: 1, or "auto" when streaming.
         offload: On a GPU, keep the elastic state in pinned host memory. Default: if it is large and in fragments.
         buffers: Patterns, such as "*.codebook", naming the buffers of `model` that learn. They travel like weights.
         outlier_ratio: An update this many times the recent ones is dropped, and its worker reset. None lets all pass.
@@ -78,18 +84,18 @@ class ElasticOptimizer(Optimizer):
         self,
         optimizer: Optimizer,
         *,
-        tau: Tau,
+        tau: Tau | None = None,
         alpha: float | None = None,
         beta: float | None = None,
         rule: Rule = "elastic",
         delay: int | None = None,
-        center_momentum: float = 0.0,
+        center_momentum: Momentum | None = None,
         model: nn.Module | None = None,
         process_group: dist.ProcessGroup | None = None,
         server: str | Connector | None = None,
         worker_id: str | None = None,
-        wire: Wire | None = None,
-        fragments: FragmentCount = 1,
+        wire: Wire | Literal["auto"] | None = None,
+        fragments: FragmentCount | None = None,
         offload: bool | None = None,
         buffers: Sequence[str] = (),
         outlier_ratio: float | None = DEFAULT_RATIO,
@@ -105,13 +111,18 @@ class ElasticOptimizer(Optimizer):
             raise UsageError(f"offload={offload!r} must be True, False or None")
         if outlier_ratio is not None and not outlier_ratio > 1:
             raise UsageError(f"outlier_ratio={outlier_ratio!r} must be above 1, or None")
-        check_fragment_count(fragments)
+        if rule == "streaming":
+            tau, fragments = "auto" if tau is None else tau, "auto" if fragments is None else fragments
+        elif tau is None:
+            raise UsageError(f"rule={rule!r} needs tau, the steps between exchanges; rule='streaming' chooses its own")
+        check_fragment_count(fragments := 1 if fragments is None else fragments)
         buffers = (buffers,) if isinstance(buffers, str) else tuple(buffers)
         parameters = named_parameters(optimizer.param_groups, model)
         layout = Layout(parameters, model, buffers)
         period, coupling = Period(tau, delay), choose_coupling(rule, tau, alpha, beta, delay, center_momentum)
+        codec, has_server = choose_codec(rule, wire), server is not None
         options = ExchangeOptions(
-            coupling, period, None if wire is None else Codec(wire), timeout, fragments, offload, buffers, outlier_ratio
+            coupling, period, codec, timeout, fragments, offload, buffers, outlier_ratio, has_server
         )
         connector = _choose_connector(options, process_group, server, worker_id, layout.device)
         # The base constructor would make groups of its own; this is how it adopts existing ones.
@@ -321,7 +332,9 @@ class ElasticOptimizer(Optimizer):
         context = ExchangeContext(self._options, layout, self._elastic, self._counters, constants)
         exchange, restart = self._connector.open(context, lambda flat: self._offer(layout, flat))
         self._elastic.center = None
-        if isinstance(self._options.coupling, DelayedCoupling):
+        if self._options.is_streaming:
+            self._running = StreamingStepper(context, exchange, self._local)
+        elif isinstance(self._options.coupling, DelayedCoupling):
             self._running = DelayedStepper(context, exchange, self._local)
         else:
             self._elastic.delayed, self._running = DelayedState(), ElasticStepper(context, exchange, self._local)
@@ -377,7 +390,7 @@ class EASGD(ElasticOptimizer):
         self,
         params: ParamsT,
         lr: float,
-        tau: Tau,
+        tau: Tau | None = None,
         alpha: float | None = None,
         *,
         momentum: float = 0.0,

@@ -1,4 +1,4 @@
-"""What both rules share: taking the fragments in turn, restarting from the center, and leaving."""
+"""What all rules share: taking the fragments in turn, restarting from the center, and leaving."""
 
 import logging
 import math
@@ -30,7 +30,6 @@ class Stepper(ABC):
     def __init__(self, context: ExchangeContext, exchange: Exchange, local: LocalStep) -> None:
         self.context, self.exchange, self.local, self.schedule = context, exchange, local, context.schedule
         self.layout, self.state, self.staging = context.layout, context.state, context.staging
-        self.codec = context.options.codec
         self._watch = WeightWatch(self.layout)
         guard = self.state.guard
         guard.latest = {f.start: guard.latest[f.start] for f in context.fragments if f.start in guard.latest}

@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from easgd.core.codec import Wire
 from easgd.core.constants import Fingerprint
 
-VERSION = 2
+VERSION = 3
 CHUNK_VALUES = 2**19
 """A model travels in chunks of at most this many values, so that no worker holds the center up for long."""
 MAX_FRAME_BYTES = 10 * CHUNK_VALUES
@@ -169,8 +169,31 @@ class Fetch(MemberRequest, frozen=True):
     """Fewer come if the model ends first."""
 
 
+class Follow(MemberRequest, frozen=True, omit_defaults=True):
+    """Bring the worker's copy of a chunk closer to the center; see `mirror.py`."""
+
+    offset: Count
+    size: ChunkSize
+    generation: Count
+    """How many times this session has asked that before."""
+    wire: Wire | None = None
+    digest: Label | None = None
+    """The first time: of what the worker holds already."""
+    peek_at: Source | None = None
+    """Ask for that instead, and leave the copy as it is."""
+
+
+class Work(Struct, frozen=True, array_like=True):
+    """Under the streaming rule the center weighs an update, since it knows what the other workers do."""
+
+    steps: Amount
+    beta: Annotated[float, Meta(gt=0, lt=2)]
+    momentum: Annotated[float, Meta(ge=0, le=2)] | None
+    """None follows the workers' shares."""
+
+
 class Push(MemberRequest, frozen=True):
-    """center += rate * payload, once for each `sequence`, which counts a session's chunks."""
+    """center += rate * payload, once for each `sequence`, which counts a session's chunks. `work` replaces `rate`."""
 
     sequence: Count
     offset: Count
@@ -180,6 +203,7 @@ class Push(MemberRequest, frozen=True):
     """Over the whole model, from each fragment's latest gap."""
     wire: Wire | None = None
     size: ChunkSize = CHUNK_VALUES
+    work: Work | None = None
 
 
 class Diverged(MemberRequest, frozen=True):
@@ -266,7 +290,7 @@ class Welcome(Reply, frozen=True):
     warning: str | None = None
 
 
-class Chunk(Reply, frozen=True):
+class Chunk(Reply, frozen=True, omit_defaults=True):
     version: Count
     workers: Positive
     generation: Count = 0
@@ -275,6 +299,12 @@ class Chunk(Reply, frozen=True):
     largest_distance: Amount = 0.0
     healthy_workers: Count = 0
     """The live ones that have not lately diverged."""
+    wire: Wire | None = None
+    is_step: bool = False
+    """To a `Follow`: the payload's encoding, and whether it is added to the worker's copy or replaces it."""
+    share: Amount = 0.0
+    momentum: Amount = 0.0
+    """With which this worker's last update was weighed."""
 
 
 class ReportReply(Reply, frozen=True):
@@ -293,7 +323,7 @@ class Status(Reply, frozen=True):
     status: dict[str, Any]
 
 
-AnyRequest = Hello | StatusRequest | Look | Seed | Fetch | Push | Diverged | Report | Upload | Leave
+AnyRequest = Hello | StatusRequest | Look | Seed | Fetch | Follow | Push | Diverged | Report | Upload | Leave
 AnyReply = Ok | Refused | Busy | Rejoin | Reorder | Welcome | Chunk | ReportReply | Status
 T = TypeVar("T")
 

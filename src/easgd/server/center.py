@@ -20,10 +20,12 @@ from easgd.core import rule
 from easgd.core.codec import Codec, Wire
 from easgd.core.manifest import split
 from easgd.protocol import messages as m
+from easgd.protocol.mirror import Mirror
 from easgd.protocol.reference import Reference
 from easgd.server import admission
 from easgd.server.job import Job, Records
 from easgd.server.members import Limits, Member, Members
+from easgd.server.shares import Shares
 from easgd.util.memory import bytes_of, tensor_of
 
 logger = logging.getLogger("easgd")
@@ -42,8 +44,10 @@ class Center:
         """Counts the workers' exchanges, each when its last chunk of the model is applied."""
         self._identity: m.Identity | None = None
         self._values = torch.empty(0)
+        self._average = torch.empty(0)
+        """Of the center's recent moves, under the streaming rule. No snapshot holds it, since it soon builds up again."""
         self._seeder: Member | None = None
-        self._seeded = 0
+        self._seeded, self._shares = 0, Shares()
         self._references: WeakValueDictionary[tuple[Wire, int, int], Reference] = WeakValueDictionary()
         """By encoding, offset and size. Each lasts as long as a member that uses it."""
         self._job_id = self._incarnation = uuid.uuid4().hex
@@ -74,6 +78,8 @@ class Center:
                 return m.encode(member)
             if isinstance(request, m.Fetch) and self.is_seeded:
                 return self._fetch(member, request, now)
+            if isinstance(request, m.Follow) and self.is_seeded:
+                return self._follow(member, request, now)
             return m.encode(self._serve(member, request, payload, now))
         except m.ProtocolError as error:
             return m.encode(m.Refused(str(error)))
@@ -97,6 +103,7 @@ class Center:
             warning = admission.warning_for(hello.identity, self._identity)
             self._identity = admission.completed(self._identity, hello.identity)
         member = Member(hello.worker, hello.instance, hello.session, now, now, now, self.version)
+        member.joined_at = now, self._shares.total
         self.members.add(member, now)
         self._seeder = member if seeds else None
         if self.job:
@@ -150,7 +157,7 @@ class Center:
             raise m.ProtocolError("the center has too little memory for this model") from None
         self.members.end_all("the center was seeded again by a worker with more progress")
         self._identity, self._seeded, self._references = hello.identity, 0, WeakValueDictionary()
-        self._origin = hello.worker, time.time()
+        self._origin, self._average = (hello.worker, time.time()), torch.empty(0)
         if hello.resume_info:
             self._job_id, self.version = hello.resume_info.job, hello.resume_info.version
             self._version_at_start = self.version
@@ -212,7 +219,7 @@ class Center:
         if not self.is_seeded:
             raise m.ProtocolError("the center is not seeded yet")
         if isinstance(request, m.Push):
-            return self._push(member, request, payload)
+            return self._push(member, request, payload, now)
         if isinstance(request, m.Upload) and self.job:
             self.job.upload(member.name, request, payload, max_bytes=8 * self.limits.max_parameters)
             return m.Ok()
@@ -246,26 +253,47 @@ class Center:
                 self.job.begin()
         return m.Ok()
 
-    def _fetch(self, member: Member, fetch: m.Fetch, now: float) -> list[m.Buffer]:
-        span, live = self._span(fetch), self.members.live(now)
+    def _chunk_header(self, now: float) -> m.Chunk:
+        live = self.members.live(now)
         workers, healthy = max(1, len(live)), sum(other.diverged_at < self.version - 4 * len(live) for other in live)
-        reply = m.Chunk(self.version, workers, 0, self._travelled, self._largest_distance, healthy)
+        return m.Chunk(self.version, workers, 0, self._travelled, self._largest_distance, healthy)
+
+    def _reserve(self, member: Member, values: int) -> None:
+        if member.referenced_values + values > len(self._values):
+            raise m.ProtocolError("a worker must keep to one encoding and one set of fragments")
+        member.referenced_values += values
+
+    def _follow(self, member: Member, follow: m.Follow, now: float) -> list[m.Buffer]:
+        span = self._span(follow)
+        if (key := (span.start, span.stop)) not in member.mirrors:
+            self._reserve(member, span.stop - span.start)
+            member.mirrors[key] = Mirror()
+        kept = self.job.read(follow.peek_at, span) if self.job and follow.peek_at else None
+        payload, wire, is_step = member.mirrors[key].answer(follow, self._values[span] if kept is None else kept)
+        fields = {
+            "wire": wire,
+            "is_step": is_step,
+            "share": round(member.share, 3),
+            "momentum": round(member.momentum, 3),
+        }
+        return m.encode(msgspec.structs.replace(self._chunk_header(now), **fields), payload)
+
+    def _fetch(self, member: Member, fetch: m.Fetch, now: float) -> list[m.Buffer]:
+        span, reply = self._span(fetch), self._chunk_header(now)
         if self.job and (kept := self.job.read(fetch.source, span)) is not None:
             return m.encode(reply, bytes_of(kept))
         chunk = self._values[span]
         if fetch.wire is None:
             return m.encode(reply, bytes_of(chunk))
         if (key := (fetch.wire, span.start, span.stop)) not in member.references:
-            if (size := member.referenced_values + len(chunk)) > len(self._values):
-                raise m.ProtocolError("a worker must keep to one encoding and one set of fragments")
+            self._reserve(member, len(chunk))
             reference = self._references.get(key) or Reference(chunk.clone(), generation=1)
             member.references[key] = self._references[key] = reference
-            member.referenced_values = size
         reference = member.references[key]
-        payload = reference.describe(chunk, Codec(fetch.wire), fetch.generation, workers)
+        payload = reference.describe(chunk, Codec(fetch.wire), fetch.generation, reply.workers)
         return m.encode(msgspec.structs.replace(reply, generation=reference.generation), payload)
 
-    def _push(self, member: Member, push: m.Push, payload: m.Buffer) -> m.Reply:
+    def _push(self, member: Member, push: m.Push, payload: m.Buffer, now: float) -> m.Reply:
         if push.sequence < member.next_push:
             return m.Ok()  # a retry of what is already in the center
         if push.sequence > member.next_push:
@@ -276,9 +304,16 @@ class Center:
             return self._reset(member, "its update was not finite, and was refused")
         if self.job:
             self.job.note_push(span, len(payload))
-        rule.move_center_(target, gap, push.rate)
+        rate = push.rate
+        if push.work:
+            self._shares.weigh(member, self.members, push.work, span.start, len(target) / len(self._values), now)
+            if len(self._average) != len(self._values):
+                self._average = torch.zeros_like(self._values)
+            rule.add_slow_momentum_(gap := gap * member.share, self._average[span], member.momentum, member.share)
+            rate, norm = push.work.beta, math.sqrt(gap.dot(gap))
+        rule.move_center_(target, gap, rate)
         member.next_push += 1
-        self._travelled += push.rate * norm
+        self._travelled += rate * norm
         self._largest_distance = max(self._largest_distance, push.distance)
         if span.stop == len(self._values):
             member.staleness, member.distance = max(0, self.version - push.fetched_version), push.distance
@@ -317,7 +352,7 @@ class Center:
         member.resets += 1
         return m.Rejoin(reason)
 
-    def _span(self, request: m.Seed | m.Fetch | m.Push | m.Look) -> slice:
+    def _span(self, request: m.Seed | m.Fetch | m.Follow | m.Push | m.Look) -> slice:
         if request.offset >= len(self._values):
             raise m.ProtocolError(f"the model has no value at offset {request.offset}")
         return slice(request.offset, min(len(self._values), request.offset + request.size))

@@ -2,10 +2,12 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from easgd.protocol.messages import Report, Welcome
+from easgd.protocol.mirror import Mirror
 from easgd.protocol.reference import Reference
 
 logger = logging.getLogger("easgd")
@@ -46,7 +48,14 @@ class Member:
     next_push: int = 0
     """The sequence number of the first chunk not yet applied."""
     references: dict[object, Reference] = field(default_factory=dict)
+    mirrors: dict[tuple[int, int], Mirror] = field(default_factory=dict)
+    """By their chunks' ends. They are dropped when it goes, since each worker's are as large as the model."""
     referenced_values: int = 0
+    joined_at: tuple[float, float] = (0.0, 0.0)
+    pushed_at: dict[int, tuple[float, float]] = field(default_factory=dict)
+    """The time and the job's total work, when it joined and at each chunk's last update."""
+    share: float = 0.0
+    momentum: float = 0.0
     waits_for_link: bool = False
     link_wait: tuple[float, float] = (0.0, 0.0)
     """When its training last began to stand still for the link, and when that was last reported."""
@@ -96,6 +105,9 @@ class Members:
         self._limits = limits
         self._members: dict[str, Member] = {}
         self._last_heard = 0.0
+
+    def __iter__(self) -> Iterator[Member]:
+        return iter(self._members.values())
 
     def get(self, name: str) -> Member | None:
         return self._members.get(name)
@@ -153,6 +165,8 @@ class Members:
             if lost and not member.announced_lost:
                 logger.warning("%s is lost: it has shown no progress for %.0f s", member.name, now - member.last_pulse)
             member.announced_lost = lost
+            if member.mirrors and (member.ended or now - member.last_heard > self._limits.absence):
+                member.mirrors, member.referenced_values = {}, 0
 
     def describe(self, now: float) -> list[dict[str, Any]]:
         rows = []

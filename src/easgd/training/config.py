@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,9 +12,9 @@ from typing import Annotated, Any
 from msgspec import Meta
 from omegaconf import OmegaConf
 
-from easgd.core.codec import Codec
 from easgd.core.period import Period
 from easgd.core.rule import choose_coupling
+from easgd.exchange.base import choose_codec
 from easgd.exchange.client.connector import check_worker_id
 from easgd.protocol.security import Address
 from easgd.server.members import Limits
@@ -57,20 +58,21 @@ class ElasticConfig:
     wire: Any
     rule: str
     delay: int | None
-    center_momentum: float
+    center_momentum: Any
     fragments: Fragments
     offload: bool | None
     buffers: Annotated[list[str], Meta(description="a list of patterns")]
     outlier_ratio: Annotated[float, Meta(gt=1, description="above 1, or null")] | None
 
     def __post_init__(self) -> None:
+        with suppress(ValueError, TypeError):  # it may also be auto; run.dir's hash tells 0 from 0.0
+            self.center_momentum = float(self.center_momentum)
         self.check(workers=None)
 
     def check(self, workers: int | None) -> None:
         try:
             Period(self.tau)
-            if self.wire is not None:
-                Codec(self.wire)
+            choose_codec(self.rule, self.wire)
             coupling = choose_coupling(self.rule, self.tau, self.alpha, self.beta, self.delay, self.center_momentum)
             if workers:
                 coupling.synchronous_rates(workers)

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +18,12 @@ from easgd import __version__
 from easgd.core.layout import Layout, named_parameters
 from easgd.core.manifest import manifest_of
 from easgd.core.rule import Coupling
+from easgd.exchange.client.exchange import ServerExchange
+from easgd.exchange.collective.group import RankGroup
 from easgd.optim.optimizer import ElasticOptimizer
 from easgd.optim.recorder import Recorder
+from easgd.optim.streaming import StreamingStepper
+from easgd.protocol.messages import Source
 from easgd.tasks import Split, Task
 from easgd.training.batches import BatchStream, derive_seed, to_device
 from easgd.training.config import Config
@@ -47,7 +52,7 @@ class Counts:
 
 
 class TrainerOptimizer(ElasticOptimizer):
-    """What a job on a center server needs beyond the public surface."""
+    """What a job needs beyond the public surface."""
 
     _has_explained_saved_center = True  # the docs of checkpoints do
 
@@ -68,6 +73,21 @@ class TrainerOptimizer(ElasticOptimizer):
 
     def exchange_now(self) -> None:
         (self._running or self._start()).exchange_all()
+
+    @property
+    def follows_link(self) -> bool:
+        return self._options.follows_link
+
+    def catch_up(self, ranks: RankGroup) -> None:
+        """A collective, after which all ranks hold the same center, although they exchange at their own times."""
+        if self.follows_link and not self._finished:
+            stepper = self._running or self._start()
+            assert isinstance(stepper, StreamingStepper)
+            stepper.catch_up(max(ranks.gather(stepper.sent, "catching up")))
+
+    def download(self, source: Source, into: Tensor) -> Future[Any]:
+        assert self._running and isinstance(self._running.exchange, ServerExchange)
+        return self._running.exchange.download(source, 0, into)
 
     def restart_if_urgent(self) -> None:
         (self._running or self._start()).restart_if_urgent()

@@ -17,6 +17,7 @@ from easgd.core.rule import Coupling
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, ExchangeOptions
 from easgd.exchange.client.exchange import ServerExchange
+from easgd.exchange.client.streaming import StreamingServerExchange
 from easgd.exchange.client.thread import ClientThread, OtherOrderError
 from easgd.exchange.client.transfers import chunks, store_exact
 from easgd.protocol import messages as m
@@ -90,7 +91,8 @@ class ThreadConnector:
             identity = identity_of(
                 context.layout, context.options.coupling, context.constants, self._data, self._settings
             )
-            exchange = ServerExchange(context, self._client, offer(center))
+            kind = StreamingServerExchange if context.options.is_streaming else ServerExchange
+            exchange = kind(context, self._client, offer(center))
             return exchange, exchange.join(identity)
 
         try:

@@ -23,7 +23,7 @@ from easgd.core.rule import Rates
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, Parts, Restart, Round, Update
 from easgd.exchange.client import transfers
-from easgd.exchange.client.center_copy import CenterCopy
+from easgd.exchange.client.center_copy import CenterCopy, MirroredCopy
 from easgd.exchange.client.thread import ClientThread, OtherOrderError
 from easgd.exchange.client.transfers import Call, Delivery
 from easgd.protocol import messages as m
@@ -72,9 +72,7 @@ class ServerExchange:
     def __init__(self, context: ExchangeContext, client: ClientThread, center: Tensor) -> None:
         self._context, self._client, self._session = context, client, client.session
         self._codec, staging = context.options.codec, context.staging
-        sizes = [self._codec.bytes_for(len(fragment)) for fragment in context.fragments] if self._codec else []
-        offsets = list(staging.empty(sum(sizes), torch.uint8, CPU).zero_().split(sizes))
-        self._copy = CenterCopy(center, context.fragments, self._codec, offsets)
+        self._copy = self._new_copy(center)
         self._pool = staging.pool(torch.uint8 if self._codec else center.dtype, CPU)
         self._tracks = {fragment: _Track() for fragment in context.fragments}
         self._pushes: deque[tuple[Update, Future[Delivery | None]]] = deque()
@@ -84,6 +82,14 @@ class ServerExchange:
         self._is_leaving = False
         self._bytes_before, self._warned_of_cap = context.counters.bytes_sent, False
         self._finalizer = weakref.finalize(self, client.close)
+
+    def _new_copy(self, center: Tensor) -> CenterCopy:
+        codec, fragments = self._codec, self._context.fragments
+        if codec and codec.bits < 8:  # too few for an offset that grows over many rounds
+            return MirroredCopy(center, fragments, codec.wire, may_start_rounded=False)
+        sizes = [codec.bytes_for(len(fragment)) for fragment in fragments] if codec else []
+        offsets = self._context.staging.empty(sum(sizes), torch.uint8, CPU).zero_().split(sizes)
+        return CenterCopy(center, fragments, codec, list(offsets))
 
     @property
     def is_open(self) -> bool:
@@ -133,14 +139,15 @@ class ServerExchange:
             return None
         restart, track = self._take_restart(), self._tracks[fragment]
         assert track.fetched is not None
-        track.rates = self._rates(track, last)
+        track.rates = self._rates(fragment, last)
         # The others' periods may be far shorter.
         usual = track.fetched.first_reply.largest_distance * self._context.schedule.tau
         return Round(
             track.rates, restart, track.sent_in == track.fetched.session, self._copy.travelled[fragment], usual
         )
 
-    def _rates(self, track: _Track, last: bool) -> Rates:
+    def _rates(self, fragment: Fragment, last: bool) -> Rates:
+        track = self._tracks[fragment]
         coupling, workers = self._context.options.coupling, track.worker_count()
         rates = coupling.asynchronous_rates(workers)
         if rates != (asked := coupling.rates(workers)) and not self._warned_of_cap:
@@ -160,13 +167,14 @@ class ServerExchange:
     def new_update(self, fragment: Fragment) -> Update:
         self._reap_pushes()
         size = self._codec.bytes_for(len(fragment)) if self._codec else len(fragment)
-        return Update(fragment, self._pool.take(size), self._context.empty(1, CPU))
+        return Update(fragment, self._pool.take(size), self._context.empty(1, CPU), self._codec)
 
     def send(self, update: Update, *, leaving: bool = False) -> None:
-        fragment, session, codec, dropped = update.fragment, self._session, self._codec, self._dropped
+        fragment, session, codec, dropped = update.fragment, self._session, update.codec, self._dropped
         track, barrier = self._tracks[fragment], self._context.staging.barrier()
         assert track.fetched is not None and track.rates is not None
-        number, version, rate = track.fetched.session, track.fetched.first_reply.version, track.rates.center_rate
+        number, version = track.fetched.session, track.fetched.first_reply.version
+        rate, work = self._weight(update, track.rates)
         others = [norm for index, norm in self._context.counters.distances.items() if index != fragment.index]
         leases = session.leases
         trained = leases.cover(number, fragment.index, len(self._tracks)) if leases else 0
@@ -177,7 +185,7 @@ class ServerExchange:
             if not is_dropped(norm := float(update.distance)):
                 distance = math.hypot(norm, *others)
                 yield from transfers.push(
-                    session, fragment.start, len(fragment), update.data, codec, rate, distance, version
+                    session, fragment.start, len(fragment), update.data, codec, rate, distance, version, work
                 )
             else:
                 dropped.append(norm)
@@ -194,6 +202,9 @@ class ServerExchange:
         track.fetch, track.sent_in, track.baseline = None, number, track.fetched
         track.sent_at, self._copy.travelled[fragment] = self._steps, 0.0
         track.workers.append(track.worker_count())
+
+    def _weight(self, update: Update, rates: Rates) -> tuple[float, m.Work | None]:
+        return rates.center_rate, None
 
     def note_step(self) -> None:
         if self._client.failure:
@@ -220,11 +231,10 @@ class ServerExchange:
 
     def latest_center(self) -> Parts:
         """A download of its own, which leaves the copy that the next exchanges use alone."""
-        size = self._context.layout.size
-        buffer = self._context.empty(min(size, DOWNLOAD_VALUES), CPU)
-        for span in tiles(size, DOWNLOAD_VALUES):
-            part = buffer[: span.stop - span.start]
-            future = self._client.submit(partial(transfers.download, self._session, "latest", span.start, part))
+        spans = self._download_spans()
+        buffer = self._context.empty(max(span.stop - span.start for span in spans), CPU)
+        for span in spans:
+            future = self.download("latest", span.start, part := buffer[: span.stop - span.start])
             if not self._client.wait(future, patiently=False) or future.exception():
                 future.cancel()
                 logger.warning(
@@ -236,14 +246,18 @@ class ServerExchange:
                 return
             yield span.start, part
 
+    def download(self, source: m.Source, start: int, into: Tensor) -> Future[Delivery | None]:
+        return self._client.submit(partial(transfers.download, self._session, source, start, into))
+
+    def _download_spans(self) -> list[slice]:
+        return list(tiles(self._context.layout.size, DOWNLOAD_VALUES))
+
     def saved_center(self) -> Parts:
         """This worker's copy, so that a checkpoint costs no download."""
         return self._copy.parts()
 
     def leave(self) -> tuple[Tensor, Restart | None] | None:
-        for track in self._tracks.values():
-            track.fetch = None
-        self._fetch(self._context.fragments, patiently=True, exact=True)  # the center that outlasts the run is exact
+        self._fetch_last()
         restart = self._take_restart()
         if not restart and any(
             track.fetched and track.sent_in != track.fetched.session for track in self._tracks.values()
@@ -252,6 +266,11 @@ class ServerExchange:
         self.close()
         self._reap_pushes()
         return self._copy.values, restart
+
+    def _fetch_last(self) -> None:
+        for track in self._tracks.values():
+            track.fetch = None
+        self._fetch(self._context.fragments, patiently=True, exact=True)  # the center that outlasts the run is exact
 
     def close(self) -> None:
         self._finalizer()

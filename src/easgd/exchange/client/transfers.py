@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from easgd.core.codec import Codec
+from easgd.core.codec import BITS, Codec, Wire
 from easgd.core.fragments import tiles
 from easgd.exchange.client.session import Session
 from easgd.protocol import messages as m
@@ -51,6 +51,11 @@ def chunks(size: int) -> Iterator[slice]:
     return tiles(size, m.CHUNK_VALUES)
 
 
+def load(values: int, wire: Wire | None) -> int:
+    """What they count for in the window. In a few bits, more of them must be under way to fill a link."""
+    return values * BITS[wire] // 16 if wire and BITS[wire] < 8 else values
+
+
 def push(
     session: Session,
     start: int,
@@ -60,12 +65,14 @@ def push(
     rate: float,
     distance: float,
     version: int,
+    work: m.Work | None = None,
 ) -> Iterator[Call]:
     """`data` is a gap of `size` values, encoded if there is a codec."""
     for span in chunks(size):
         values, wire = span.stop - span.start, codec.wire if codec else None
-        request = m.Push(session.sender, session.next_push(), start + span.start, rate, version, distance, wire, values)
-        yield Call(request, bytes_of(codec.part(data, span) if codec else data[span]), values)
+        sequence, offset = session.next_push(), start + span.start
+        request = m.Push(session.sender, sequence, offset, rate, version, distance, wire, values, work)
+        yield Call(request, bytes_of(codec.part(data, span) if codec else data[span]), load(values, wire))
 
 
 def download(session: Session, source: m.Source, start: int, into: Tensor) -> Iterator[Call]:

@@ -82,14 +82,19 @@ def choose_device(ranks: RankGroup, own: torch.device) -> torch.device:
     return torch.device("cpu")
 
 
-def share_center(ranks: RankGroup, layout: Layout, center: Tensor, state: ElasticState) -> bool:
+def share_center(ranks: RankGroup, layout: Layout, center: Tensor, state: ElasticState, follows_link: bool) -> bool:
     """Give every rank one center: the loaded one if any rank loaded state, or else the first rank's.
 
     Returns whether this rank is a newcomer, which loaded nothing and now has the others' step and pace.
+    If the period `follows_link`, states that were saved together may differ by the transfers that were under way.
     """
     if ranks.size == 1:
         return False
-    own = {"step": state.step, "pace": asdict(state.pace)} if state.center is not None else None
+    own = (
+        {"step": state.step, "pace": asdict(state.pace), "exchanges": state.health.exchanges}
+        if state.center is not None
+        else None
+    )
     # A buffer that has only now been chosen to travel was not in the saved center, and may differ.
     saved = state.center and digest_all(state.center[name] for name in layout.named if name in state.center)
     digests, saved_digests, states = zip(
@@ -98,7 +103,8 @@ def share_center(ranks: RankGroup, layout: Layout, center: Tensor, state: Elasti
     loaded = [rank for rank in range(ranks.size) if states[rank]]
     source = loaded[0] if loaded else 0
     for rank in loaded:
-        if saved_digests[rank] != saved_digests[source]:
+        apart = abs(states[rank]["exchanges"] - states[source]["exchanges"])
+        if saved_digests[rank] != saved_digests[source] and not (follows_link and apart <= 2):
             raise UsageError(
                 f"{ranks.name(source)} and {ranks.name(rank)} loaded optimizer states with different centers, from "
                 f"steps {states[source]['step']} and {states[rank]['step']}; load states saved at the same step"

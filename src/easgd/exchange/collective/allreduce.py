@@ -6,7 +6,7 @@ center moves in the background too, and the result is bit for bit that of a bloc
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -19,14 +19,20 @@ from easgd.core.health import is_dropped
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, Parts, Restart, Round, Update
 from easgd.exchange.collective.group import RankGroup
-from easgd.exchange.collective.reducers import NOTES, EncodedReducer, PlainReducer, Reducer
+from easgd.exchange.collective.reducers import (
+    DISTANCE,
+    IS_TRAINING,
+    NOTES,
+    STEP_SECONDS,
+    TRANSFER_SECONDS,
+    EncodedReducer,
+    PlainReducer,
+    Reducer,
+)
 from easgd.exchange.collective.runner import BackgroundRunner, Running, StreamRunner, ThreadRunner
 from easgd.util.errors import ExchangeError
 
 logger = logging.getLogger("easgd")
-
-# What each rank tells the others with its gap.
-DISTANCE, IS_TRAINING, STEP_SECONDS, TRANSFER_SECONDS = range(NOTES)
 
 
 @dataclass(frozen=True)
@@ -47,8 +53,9 @@ class AllReduceExchange:
         self._context, self._ranks, self._center, self._device = context, ranks, center, device
         self._fragments, self._health, options = context.fragments, context.state.health, context.options
         self._rates = options.coupling.synchronous_rates(ranks.size)
+        self._tile = TILE if device == CPU else context.staging.tile
         self._reducers = self._build_reducers()
-        self._pool = context.staging.pool(torch.uint8 if options.codec else center.dtype, center.device)
+        self._pool = context.staging.pool(torch.uint8 if self._reducers[0].codec else center.dtype, center.device)
         self._runner: BackgroundRunner
         self._runner = (
             StreamRunner(context.staging, options.timeout) if device.type == "cuda" else ThreadRunner(context.staging)
@@ -66,18 +73,23 @@ class AllReduceExchange:
 
     def _build_reducers(self) -> list[Reducer]:
         context, ranks, rate, codec = self._context, self._ranks, self._rates.center_rate, self._context.options.codec
-        tile = TILE if self._device == CPU else context.staging.tile
-        saved, context.state.remainders = context.state.remainders, {}
+        centers, saved, context.state.remainders = self._centers(), context.state.remainders, {}
         if codec is None:
-            return [PlainReducer(ranks, self._center[fragment.span], rate, tile) for fragment in self._fragments]
-        reducers, count = list[Reducer](), len(self._fragments)
+            return [PlainReducer(ranks, center, rate, self._tile) for center in centers]
+        pairs = zip(centers, self._remainders(saved), strict=True)
+        return [EncodedReducer(ranks, center, rate, self._tile, codec, remainder) for center, remainder in pairs]
+
+    def _centers(self) -> list[Tensor]:
+        return [self._center[fragment.span] for fragment in self._fragments]
+
+    def _remainders(self, saved: dict[str, Tensor], prefix: str = "") -> Iterator[Tensor]:
+        context, ranks, count = self._context, self._ranks, len(self._fragments)
         for fragment in self._fragments:
             # Under another count of ranks or fragments, a saved remainder fits no shard.
-            key = f"{ranks.rank} of {ranks.size}" + f", fragment {fragment.index} of {count}" * (count > 1)
+            key = f"{prefix}{ranks.rank} of {ranks.size}" + f", fragment {fragment.index} of {count}" * (count > 1)
             remainder = context.empty(EncodedReducer.shard_size(len(fragment), ranks.size), self._center.device)
             context.state.remainders[key] = remainder.copy_(saved[key]) if key in saved else remainder.zero_()
-            reducers.append(EncodedReducer(ranks, self._center[fragment.span], rate, tile, codec, remainder))
-        return reducers
+            yield remainder
 
     def collect(self, fragment: Fragment, *, last: bool = False) -> Round:
         if self._failure:
@@ -91,7 +103,7 @@ class AllReduceExchange:
             workers += self._judge(fragment, unread.pop(offset))
         if self._ranks.name(self._ranks.rank) not in workers:
             return Round(self._rates)
-        self._complete_all()
+        self._settle()
         return Round(self._rates, "diverged")
 
     def _judge(self, fragment: Fragment, distances: dict[str, float]) -> list[str]:
@@ -114,17 +126,13 @@ class AllReduceExchange:
             self._complete(other)  # which frees its buffer
         reducer = self._reducers[fragment.index]
         buffer = self._buffers[fragment.index] = self._pool.take(reducer.buffer_size)
-        return Update(fragment, buffer[: reducer.data_size], self._context.empty(1, buffer.device))
+        return Update(fragment, buffer[: reducer.data_size], self._context.empty(1, buffer.device), reducer.codec)
 
     def send(self, update: Update, *, leaving: bool = False, is_filler: bool = False) -> None:
         fragment, device = update.fragment, self._device
         reducer, buffer = self._reducers[fragment.index], self._buffers.pop(fragment.index)
         notes = self._context.empty(self._ranks.size * NOTES, CPU).view(-1, NOTES)
-        figures = {
-            IS_TRAINING: not leaving,
-            STEP_SECONDS: self._context.stopwatch.step_seconds,
-            TRANSFER_SECONDS: sum(self._seconds) if all(self._seconds) else 0.0,
-        }
+        figures = self._figures(update, leaving)
 
         def move_center() -> None:
             update.prepare()
@@ -141,6 +149,13 @@ class AllReduceExchange:
         self._last_sent = fragment
         self._context.counters.bytes_sent += reducer.bytes_sent
 
+    def _figures(self, update: Update, leaving: bool) -> dict[int, float]:
+        return {
+            IS_TRAINING: not leaving,
+            STEP_SECONDS: self._context.stopwatch.step_seconds,
+            TRANSFER_SECONDS: sum(self._seconds) if all(self._seconds) else 0.0,
+        }
+
     def note_step(self) -> None:
         pass
 
@@ -152,7 +167,7 @@ class AllReduceExchange:
         return steps
 
     def latest_center(self) -> Parts:
-        self._complete_all()
+        self._settle()
         yield 0, self._center
 
     saved_center = latest_center
@@ -162,17 +177,24 @@ class AllReduceExchange:
         first = self._last_sent.index + 1
         restarts = [self.collect(fragment).restart for fragment in self._fragments[first:] + self._fragments[:first]]
         while self._ranks_training:
-            filler = self.new_update(self._fragments[(self._last_sent.index + 1) % len(self._fragments)])
-            filler.data.zero_()
-            filler.distance.zero_()
-            self.send(filler, leaving=True, is_filler=True)
-            self.collect(filler.fragment)
+            self._send_zeros(fragment := self._fragments[(self._last_sent.index + 1) % len(self._fragments)])
+            self.collect(fragment)
         self._ranks.release()
         return self._center, next(filter(None, restarts), None)
 
     def close(self) -> None:
         with suppress(ExchangeError):
             self._complete_all()
+
+    def _send_zeros(self, fragment: Fragment) -> None:
+        filler = self.new_update(fragment)
+        filler.data.zero_()
+        filler.distance.zero_()
+        self.send(filler, leaving=True, is_filler=True)
+
+    def _settle(self) -> None:
+        """Before the whole center is read."""
+        self._complete_all()
 
     def _complete_all(self) -> None:
         for fragment in list(self._in_flight):
@@ -190,12 +212,16 @@ class AllReduceExchange:
             raise
         del self._in_flight[fragment]
         self._pool.give(entry.buffer)
-        distances, is_training, step_seconds, transfer_seconds = entry.notes.T.tolist()
+        distances, is_training, *_ = entry.notes.T.tolist()
         self._health.unread[fragment.start] = {self._ranks.name(rank): d for rank, d in enumerate(distances)}
         if fragment == self._last_sent:
             self._ranks_training = int(sum(is_training))
         if not entry.is_filler:
             self._context.counters.distances[fragment.index] = abs(distances[self._ranks.rank])
+        self._read_notes(fragment, entry.notes)
+
+    def _read_notes(self, fragment: Fragment, notes: Tensor) -> None:
+        step_seconds, transfer_seconds = notes[:, STEP_SECONDS].tolist(), notes[:, TRANSFER_SECONDS].tolist()
         # The slowest rank sets the pace. It also joins each transfer last, so its time holds no waiting for others.
         if min(transfer_seconds) and max(step_seconds):
             self._unread_transfer_steps[fragment] = min(transfer_seconds) / max(step_seconds)

@@ -17,6 +17,7 @@ from easgd.exchange.base import ExchangeContext, ExchangeOptions
 from easgd.exchange.collective import agreement
 from easgd.exchange.collective.allreduce import AllReduceExchange
 from easgd.exchange.collective.group import RankGroup
+from easgd.exchange.collective.streaming import StreamingAllReduce
 
 
 class AllReduceConnector:
@@ -49,11 +50,12 @@ class AllReduceConnector:
         device = agreement.choose_device(ranks, layout.device)
         agreement.agree_on_layout(ranks, context)
         center = offer(context.empty(layout.size, CPU if device == CPU else context.staging.state_device))
-        is_newcomer = agreement.share_center(ranks, layout, center, context.state)
+        is_newcomer = agreement.share_center(ranks, layout, center, context.state, context.options.follows_link)
         # Ranks may differ in their steps or in tau, and must still send the same fragment at the same time.
         context.schedule = context.new_schedule()
         context.schedule.next = ranks.gather(context.schedule.next, "agreeing on the first fragment")[0]
-        return AllReduceExchange(context, ranks, center, device), is_newcomer
+        kind = StreamingAllReduce if context.options.is_streaming else AllReduceExchange
+        return kind(context, ranks, center, device), is_newcomer
 
     def _own_ranks(self) -> RankGroup:
         if self._ranks is None or self._ranks.is_local:  # as it is too once `finish()` has released it

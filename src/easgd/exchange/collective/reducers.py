@@ -1,11 +1,11 @@
-"""Two ways to add all ranks' gaps to a fragment of the center. A few numbers from each rank ride along as notes.
+"""Ways to add all ranks' gaps to a fragment of the center. A few numbers from each rank ride along as notes.
 
 Both work on the device of their buffer. With offload, the center and the remainder pass through it a tile at a time.
 If a collective fails, they change nothing.
 """
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,11 +16,15 @@ from easgd.core.fragments import tiles
 from easgd.exchange.collective.group import RankGroup
 
 NOTES = 4
+# What each rank tells the others with its gap. The streaming rule has other uses for the last two.
+DISTANCE, IS_TRAINING, STEP_SECONDS, TRANSFER_SECONDS = range(NOTES)
+WORK, WISH = STEP_SECONDS, TRANSFER_SECONDS
 
 
 class Reducer(Protocol):
     """One fragment's."""
 
+    codec: Codec | None
     buffer_size: int
     data_size: int
     """The buffer's first values, which hold this rank's gap."""
@@ -33,6 +37,8 @@ class Reducer(Protocol):
 
 class PlainReducer:
     """One all-reduce, in place."""
+
+    codec: Codec | None = None
 
     def __init__(self, ranks: RankGroup, center: Tensor, rate: float, tile: int) -> None:
         self._ranks, self._center, self._rate, self._tile = ranks, center, rate, tile
@@ -56,6 +62,7 @@ class EncodedReducer:
         self, ranks: RankGroup, center: Tensor, rate: float, tile: int, codec: Codec, remainder: Tensor
     ) -> None:
         self._ranks, self._center, self._rate, self._tile, self._codec = ranks, center, rate, tile, codec
+        self.codec: Codec | None = codec
         self._remainder, self._shard_bytes = remainder, codec.bytes_for(len(remainder))
         self.data_size, self.buffer_size = codec.bytes_for(len(center)), ranks.size * self._shard_bytes
         self.bytes_sent = (ranks.size - 1) * (2 * self._shard_bytes + 4 * NOTES)
@@ -70,17 +77,67 @@ class EncodedReducer:
         total = self._remainder.to(buffer.device, copy=True, non_blocking=True)
         for shard in ranks.all_to_all(buffer.view(ranks.size, -1), "exchanging"):
             codec.add_(total, shard)
-        own_row = buffer.new_empty(self._shard_bytes + 4 * NOTES)
-        own_row[self._shard_bytes :].view(torch.float32).copy_(own_notes)
+        rows = self._share_sum(total, own_notes.float(), ranks.all_gather)
+        return rows[:, self._shard_bytes :].contiguous().view(torch.float32)
+
+    def _share_sum(self, total: Tensor, notes: Tensor, gather: Callable[[Tensor, str], Tensor]) -> Tensor:
+        """Moves the center by every rank's `total`. Returns their encodings, each followed by that rank's `notes`."""
+        codec, own_row = self._codec, total.new_empty(self._shard_bytes + notes.nbytes, dtype=torch.uint8)
+        own_row[self._shard_bytes :].view(torch.float32).copy_(notes)
         for span in tiles(len(total), self._tile):
             scratch = total[span].clone()
             total[span].sub_(codec.decode(codec.encode_(scratch, codec.part(own_row, span)), scratch))
-        rows = ranks.all_gather(own_row, "exchanging")
+        rows = gather(own_row, "exchanging")
         self._remainder.copy_(total, non_blocking=True)
         for shard, row in zip(self._center.split(len(total)), rows, strict=False):  # a small model leaves some empty
-            for span, center in _updating(shard, buffer.device, self._tile):
+            for span, center in _updating(shard, total.device, self._tile):
                 codec.add_(center, codec.part(row, span), self._rate)
-        return rows[:, self._shard_bytes :].contiguous().view(torch.float32)
+        return rows
+
+
+class Shard(NamedTuple):
+    """What a rank keeps for the part of a fragment that it adds up."""
+
+    remainder: Tensor
+    average: Tensor
+    """Of the center's recent moves."""
+
+
+class WeightedReducer(EncodedReducer):
+    """The streaming rule's. The notes travel with the shards, since they hold each rank's weight in the sum."""
+
+    def __init__(
+        self, ranks: RankGroup, center: Tensor, coupling: rule.StreamingCoupling, tile: int, codec: Codec, shard: Shard
+    ) -> None:
+        super().__init__(ranks, center, 1.0, tile, codec, shard.remainder)
+        self._coupling, self._average = coupling, shard.average
+
+    def move_center(self, buffer: Tensor, own_notes: Tensor) -> Tensor:
+        ranks, size = self._ranks, self._shard_bytes
+        buffer[self.data_size :].zero_()
+        notes = own_notes.float().view(torch.uint8).expand(ranks.size, -1)
+        rows = ranks.all_to_all(torch.cat([buffer.view(ranks.size, -1), notes], 1), "exchanging")
+        notes = rows[:, size:].contiguous().view(torch.float32)
+        shares, momentum = weigh(notes, self._coupling)
+        total = self._remainder.to(buffer.device, copy=True, non_blocking=True)
+        for span, average in _updating(self._average, buffer.device, self._tile):
+            move, gap = torch.zeros_like(average), torch.empty_like(average)
+            for row, share in zip(rows, shares, strict=True):
+                move.add_(self._codec.decode(self._codec.part(row, span), gap).mul_(share))
+            rule.add_slow_momentum_(move, average, momentum)
+            total[span].add_(move, alpha=self._coupling.beta or 1.0)
+        # Gloo's all-gather goes round a ring, and pays the link's latency once for each rank.
+        self._share_sum(total, notes[0], lambda row, doing: ranks.all_to_all(row.repeat(ranks.size, 1), doing))
+        return notes
+
+
+def weigh(notes: Tensor, coupling: rule.StreamingCoupling) -> tuple[Tensor, Tensor]:
+    """Each rank's share, and the momentum. The last rounds get none, since nothing would correct an overshoot."""
+    distances = notes[:, DISTANCE]
+    work = notes[:, WORK] * (distances.isfinite() & (distances >= 0))
+    shares = work / work.sum().clamp(min=torch.finfo(work.dtype).tiny)
+    momentum = rule.streaming_momentum(shares.square().sum()) if coupling.momentum is None else coupling.momentum
+    return shares, (work * notes[:, IS_TRAINING]).any() * momentum
 
 
 def _updating(flat: Tensor, device: torch.device, tile: int) -> Iterator[tuple[slice, Tensor]]:

@@ -180,11 +180,7 @@ class LeasedJob:
         eval_task, session = owed
         if self._eval_task is None or self._eval_task[0] != owed:
             center = self._worker.layout.empty()
-            self._eval_task = (
-                owed,
-                self._client.submit(partial(transfers.download, self._session, eval_task.source, 0, center)),
-                center,
-            )
+            self._eval_task = owed, self._worker.optimizer.download(eval_task.source, center), center
         if not self._eval_task[1].done():
             return
         (_, fetch, center), self._eval_task = self._eval_task, None

@@ -1,5 +1,6 @@
-"""How ranks in lockstep agree to stop or to save, without waiting for an exchange or for each other."""
+"""How the ranks of an all-reduce job agree to stop, to save, and who steps when, without waiting for each other."""
 
+import math
 import time
 from dataclasses import dataclass
 
@@ -22,15 +23,31 @@ class Poll:
 
     The steps between polls come out of the vote too, so every rank learns each result at the same step. It
     also keeps ranks within seconds of each other, so that a slow one need not catch up before it can stop.
+
+    If the job `is_paced`, its steps are the fastest rank's, and a slower rank sits out its share of them.
     """
 
-    def __init__(self, ranks: RankGroup) -> None:
-        self._ranks = ranks
-        self._ballot = torch.zeros(3)  # stop, save, seconds a step
+    def __init__(self, ranks: RankGroup, is_paced: bool) -> None:
+        self._ranks, self._is_paced = ranks, is_paced
+        self._ballot = torch.zeros(2 + ranks.size)  # stop, save, and each rank's seconds a step
         self._work: dist.Work | None = None
         self._interval = self._steps_left = 1
-        self._began = time.perf_counter()
-        self.wait_seconds = 0.0
+        self._speeds = [1.0] * ranks.size
+        self._own_steps: list[float] = []
+        self._own_seconds = self.wait_seconds = 0.0
+
+    @property
+    def total_speed(self) -> float:
+        """All ranks' together, in multiples of this one's."""
+        return sum(self._speeds) / self._speeds[self._ranks.rank]
+
+    def stepping(self, step: int) -> list[int]:
+        """The ranks that take that step of the job."""
+        return [rank for rank, speed in enumerate(self._speeds) if int((step + 1) * speed) > int(step * speed)]
+
+    def note_own_step(self, seconds: float) -> None:
+        if self._ranks.size > 1:
+            self._own_steps.append(seconds)
 
     def after_step(self, own: Vote) -> Vote:
         if self._ranks.size == 1:
@@ -38,15 +55,22 @@ class Poll:
         self._steps_left -= 1
         if self._steps_left:
             return Vote()
-        step_seconds = (time.perf_counter() - self._began) / self._interval
-        stop, save, slowest = self._result()
+        stop, save, *seconds = self._result()
         if stop:
             return Vote(stop=True)
-        self._interval = self._steps_left = max(1, min(2 * self._interval, int(POLL_SECONDS / max(slowest, 1e-6))))
+        step_seconds, fewest = max(seconds), 1
+        if self._is_paced and min(seconds):
+            step_seconds = min(seconds)
+            self._speeds = [step_seconds / own_seconds for own_seconds in seconds]
+            fewest = math.ceil(1 / min(self._speeds))  # or the fast ranks would wait for the slowest one's vote
+        self._interval = max(fewest, min(2 * self._interval, int(POLL_SECONDS / max(step_seconds, 1e-6))))
+        self._steps_left = self._interval
+        if self._own_steps:
+            self._own_seconds, self._own_steps = sum(self._own_steps) / len(self._own_steps), []
         # A wish to save that is being granted now must not be voted on again.
-        self._ballot.copy_(torch.tensor([own.stop, own.save and not save, step_seconds]))
+        self._ballot.zero_()[:2] = torch.tensor([own.stop, own.save and not save])
+        self._ballot[2 + self._ranks.rank] = self._own_seconds
         self._work = self._ranks.all_reduce_(self._ballot, "voting", dist.ReduceOp.MAX, async_op=True)
-        self._began = time.perf_counter()
         return Vote(save=bool(save))
 
     def close(self) -> None:

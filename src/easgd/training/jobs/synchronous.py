@@ -1,4 +1,7 @@
-"""A job over the all-reduce: every rank takes the same steps, and they evaluate, save and stop together."""
+"""A job over the all-reduce: the ranks go through the same steps, and evaluate, save and stop together.
+
+When a period is a span of time, a slower rank sits some of those steps out; see `Poll`.
+"""
 
 import logging
 import time
@@ -60,17 +63,19 @@ class SynchronousJob:
         self._totals, self._scores = Position(), Scoreboard(plan, self._plot)
         self._best, self._budget = self._scores.best, plan.budget
         self._checkpoints = Checkpoints(folder / "checkpoints", ranks, config.checkpoint.keep)
-        self._poll = Poll(ranks)
+        self._poll = Poll(ranks, worker.optimizer.follows_link)
         worker.states.register("totals", Fields(self._totals))
         worker.states.register("best", self._best)
+        self._step = 0
         if resumed := self._checkpoints.resume(worker.identity()):
+            self._step = resumed.state["step"]
             worker.load_state_dict(resumed.state, own=resumed.own)
             source = "its checkpoint" if resumed.own else "the saved center"
             if self._totals.finished and not self.has_work():
                 logger.info("This run has already finished. To start afresh, choose another run.dir.")
             else:
-                logger.info("Resuming at step %d; %s starts from %s", worker.counts.steps, worker.name, source)
-        self._resumed_from = worker.counts.steps
+                logger.info("Resuming at step %d; %s starts from %s", self._step, worker.name, source)
+        self._resumed_from = self._step
         self._curves = Curves(folder / "tensorboard", self._resumed_from)
         self._earlier = replace(self._totals)
         self._began = self._saved_at = time.monotonic()
@@ -100,11 +105,14 @@ class SynchronousJob:
         totals, config, stream = self._totals, self._config, self._worker.stream
         own = config.train.accumulate
         while self.has_work():
-            first, totals.batches = totals.batches, totals.batches + own * self._ranks.size
+            stepping, self._step = self._poll.stepping(self._step), self._step + 1
+            first, totals.batches = totals.batches, totals.batches + own * len(stepping)
             totals.samples += stream.count_rows(first, totals.batches)
             totals.workers, totals.finished = self._ranks.size, False
-            mine = first + own * self._ranks.rank
-            yield Assignment(range(mine, mine + own), min(1.0, (first + totals.batches) / 2 / self._budget))
+            if self._ranks.rank in stepping:
+                mine, began = first + own * stepping.index(self._ranks.rank), time.perf_counter()
+                yield Assignment(range(mine, mine + own), min(1.0, (first + totals.batches) / 2 / self._budget))
+                self._poll.note_own_step(time.perf_counter() - began)
 
             if self._scores.is_evaluation_due(first, totals.batches) and self.has_work():
                 self._validate()
@@ -114,13 +122,13 @@ class SynchronousJob:
             if vote.stop:
                 self._interrupted = True
                 return
-            if vote.save or (steps and self._worker.counts.steps % steps == 0):
+            if vote.save or (steps and self._step % steps == 0):
                 self._save()
 
     def record(self, figures: dict[str, float]) -> float:
-        self._curves.add(self._worker.name, self._worker.counts.steps, figures)
+        self._curves.add(self._worker.name, self._step, figures)
         self._plot(self._reached(), {"center/live_workers": self._ranks.size})
-        return figures["speed/samples_per_second"] * self._ranks.size
+        return figures["speed/samples_per_second"] * self._poll.total_speed
 
     def has_work(self) -> bool:
         return self._scores.ending(self._totals.batches) is None
@@ -152,6 +160,7 @@ class SynchronousJob:
         return summary
 
     def _validate(self) -> None:
+        self._worker.optimizer.catch_up(self._ranks)
         center = self._worker.center()
         metrics, _ = self._evaluate(center, "val")
         if self._scores.record_validation(metrics, center, self._reached()) and metrics and self._ranks.rank == 0:
@@ -170,7 +179,7 @@ class SynchronousJob:
         return self._worker.metrics(totals, size), totals
 
     def _reached(self) -> Totals:
-        return Totals(self._totals.batches, self._worker.counts.steps, self._totals.samples)
+        return Totals(self._totals.batches, self._step, self._totals.samples)
 
     def _plot(self, at: Totals, figures: dict[str, float]) -> None:
         if self._ranks.rank == 0:
@@ -178,9 +187,10 @@ class SynchronousJob:
 
     def _state(self) -> dict[str, Any]:
         self._update_totals()
-        return self._worker.state_dict()
+        return self._worker.state_dict() | {"step": self._step}
 
     def _save(self) -> None:
+        self._worker.optimizer.catch_up(self._ranks)
         self._checkpoints.save(self._state(), final=self._totals.finished)
         self._saved_at = time.monotonic()
 

@@ -1,0 +1,99 @@
+"""The streaming rule with a center server. Each push is followed at once by the fetch of the same fragment."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+
+from torch import Tensor
+
+from easgd.core.codec import BITS, Codec, Wire
+from easgd.core.flow import WIRES
+from easgd.core.fragments import Fragment
+from easgd.core.rule import Rates
+from easgd.exchange.base import ExchangeContext, Update
+from easgd.exchange.client.center_copy import MirroredCopy
+from easgd.exchange.client.exchange import ServerExchange
+from easgd.exchange.client.thread import ClientThread
+from easgd.exchange.client.transfers import Call, Delivery
+from easgd.protocol import messages as m
+
+QUICK_SECONDS = 2.0
+"""If an exact copy of the center takes longer than this, leaving and looking at the center use 8-bit differences."""
+
+
+class StreamingServerExchange(ServerExchange):
+    _copy: MirroredCopy
+
+    def __init__(self, context: ExchangeContext, client: ClientThread, center: Tensor) -> None:
+        self.wish: Wire = context.options.codec.wire if context.options.codec else WIRES[0]
+        super().__init__(context, client, center)
+        self.share = self.momentum = 0.0
+        self._is_last_round = self._is_last_exact = False
+        self._exact_seconds: dict[Fragment, float] = {}
+        """For each fragment, how long its last fetch would have taken in float32."""
+
+    def _new_copy(self, center: Tensor) -> MirroredCopy:
+        self._codec = Codec(self.wish)
+        return MirroredCopy(center, self._context.fragments, self.wish, may_start_rounded=BITS[self.wish] <= 8)
+
+    def is_back(self, fragment: Fragment) -> bool:
+        fetch = self._start_fetch(fragment)
+        if not fetch.done() or fetch.exception():  # a failure is raised after the step
+            return False
+        if (delivery := fetch.result()) and delivery.session != self._session.number:
+            self._tracks[fragment].fetch = None
+            return self.is_back(fragment)
+        return True
+
+    def begin_last_round(self, fragment: Fragment) -> bool:
+        self._is_last_round, self._is_last_exact = True, self._is_quick()
+        return True
+
+    def new_update(self, fragment: Fragment) -> Update:
+        fine: Wire = "float32" if self._is_last_exact else "int8"
+        self._codec = Codec(max(fine, self.wish, key=BITS.__getitem__) if self._is_last_round else self.wish)
+        self._copy.wires[fragment] = self._codec.wire
+        return super().new_update(fragment)
+
+    def send(self, update: Update, *, leaving: bool = False) -> None:
+        super().send(update, leaving=leaving)
+        self._start_fetch(update.fragment, exact=self._is_last_exact)
+
+    def prefetch(self, steps_left: Callable[[Fragment], int]) -> None:
+        pass
+
+    def download(self, source: m.Source, start: int, into: Tensor) -> Future[Delivery | None]:
+        """It covers whole fragments. The best center is exported, and so always comes exactly."""
+        if source == "best" or self._is_quick():
+            return super().download(source, start, into)
+        copy, session = self._copy, self._session
+        fragments = [fragment for fragment in self._tracks if start <= fragment.start < start + len(into)]
+
+        def calls() -> Iterator[Call]:
+            for fragment in fragments:
+                yield from copy.peek(session, source, fragment, into[fragment.start - start : fragment.stop - start])
+
+        return self._client.submit(calls)
+
+    def _download_spans(self) -> list[slice]:
+        return [fragment.span for fragment in self._tracks]
+
+    def _rates(self, fragment: Fragment, last: bool) -> Rates:
+        track = self._tracks[fragment]
+        assert track.fetched is not None
+        reply = track.fetched.last_reply
+        if reply.is_step and reply.wire:
+            self._exact_seconds[fragment] = track.fetched.busy_seconds * 32 / BITS[reply.wire]
+        self.share, self.momentum = reply.share, reply.momentum
+        return self._context.options.coupling.rates(reply.workers)
+
+    def _weight(self, update: Update, rates: Rates) -> tuple[float, m.Work]:
+        """The last round gets no momentum, since nothing would correct an overshoot."""
+        momentum = 0.0 if self._is_last_round else self._context.streaming_coupling.momentum
+        return 1.0, m.Work(update.work, rates.beta, momentum)
+
+    def _fetch_last(self) -> None:
+        self._fetch(self._context.fragments, patiently=True, exact=self._is_last_exact)
+
+    def _is_quick(self) -> bool:
+        measured = self._exact_seconds.values()
+        return sum(measured) * len(self._tracks) <= QUICK_SECONDS * len(measured)

@@ -1,0 +1,158 @@
+"""The streaming rule: the delayed rule, with fragments sent as fast as the link takes them and pulled on arrival."""
+
+import logging
+import statistics
+from collections import deque
+from collections.abc import Callable
+from typing import Any, cast
+
+from easgd.core.flow import FlowControl, Throttle
+from easgd.core.fragments import Fragment
+from easgd.exchange.base import Exchange, ExchangeContext, Round, StreamingExchange, Update
+from easgd.optim.delayed import DelayedStepper
+from easgd.optim.local import LocalStep
+
+logger = logging.getLogger("easgd")
+
+# An update with no step in it holds only what rounding dropped before. It counts only if nobody else has stepped.
+LEFTOVER_WORK = 2**-10
+FIRST_REPORT_PERIODS = 8
+SLOW_PERIOD = 150
+"""In steps. Workers that hear from each other more seldom than this gain little, unless the run is very long."""
+
+
+class StreamingStepper(DelayedStepper):
+    exchange: StreamingExchange
+
+    def __init__(self, context: ExchangeContext, exchange: Exchange, local: LocalStep) -> None:
+        super().__init__(context, cast(StreamingExchange, exchange), local)
+        count, codec = len(context.fragments), context.options.codec
+        self._flow = FlowControl(count, codec.wire if codec else None)
+        self._throttle = Throttle(count, context.counters.exchange_seconds)
+        self._in_flight: deque[Fragment] = deque()
+        # A loaded state may hold progress that has not been sent.
+        self._sent_at = dict.fromkeys(context.fragments, max(0, self.state.step - 1))
+        self._work = dict.fromkeys(context.fragments, 0.0)
+        self.sent = 0
+        """Fragments, since this stepper was built."""
+        self._periods: deque[int] = deque(maxlen=5)
+        self._report_at, self._reported, self._has_warned = FIRST_REPORT_PERIODS * count, ("", 0.0, 0), False
+        self._wire = self.exchange.wish = self._flow.wire
+        self._loaded_pulls = [f for f in context.fragments if f.start in self.state.delayed.pull_at]
+
+    def exchange_all(self, last: bool = False) -> None:
+        self.layout.refresh()
+        while last:
+            self._collect_and_pull(fragment := self.context.fragments[self.schedule.next], last=True)
+            if self.exchange.begin_last_round(fragment):
+                break
+            self._exchange(fragment, last=False, leaving=False)
+        super().exchange_all(last)
+
+    def catch_up(self, sent: int) -> None:
+        """Send fragments until that many have gone, and wait for all. Ranks that do so hold the same center."""
+        self.layout.refresh()
+        while self.sent < sent:
+            self._exchange(self.context.fragments[self.schedule.next], last=False, leaving=False)
+        while self._in_flight:
+            self._collect_and_pull(self._in_flight.popleft())
+        self._watch.note_own_move()
+
+    def _step(self, local_step: Callable[[], Any]) -> Any:
+        def step_and_pull() -> Any:
+            loss = local_step()
+            self._pull_what_is_back(self.state.step + 1)
+            return loss
+
+        if not self.context.options.follows_link:
+            return super()._step(step_and_pull)
+        loss = step_and_pull()
+        self.state.step += 1
+        self._throttle.note_step(self.context.stopwatch.step_seconds)
+        while self._throttle.allows(self.context.counters.exchange_seconds) and self._flow.has_room(
+            len(self._in_flight)
+        ):
+            fragment, sent = self.context.fragments[self.schedule.next], self.sent
+            if not self.exchange.is_back(fragment):  # after a new join, each must be fetched again
+                break
+            self._throttle.note_sent()
+            self._exchange(fragment, last=False, leaving=False)
+            if self.sent == sent:  # the center is out of reach
+                break
+        return loss
+
+    def _pull_what_is_back(self, step: int) -> None:
+        """With a fixed delay it only notes their arrival."""
+        back, self._loaded_pulls = self._loaded_pulls, []
+        while self._in_flight and self.exchange.is_back(self._in_flight[0]):
+            back.append(fragment := self._in_flight.popleft())
+            self._flow.note_back(self._sent_at[fragment], step)
+        self.exchange.wish = self._flow.wire
+        for fragment in back if self._coupling.delay is None else ():
+            self._collect_and_pull(fragment)
+
+    def _send(self, update: Update, collected: Round, leaving: bool) -> None:
+        fragment, step = update.fragment, self.state.step
+        steps, self._sent_at[fragment] = step - self._sent_at[fragment], step
+        self._work[fragment] = steps or self._work[fragment]
+        update.work = steps or LEFTOVER_WORK * self._work[fragment]
+        super()._send(update, collected, leaving)
+        if fragment in self._in_flight:  # its turn came first, and it has been waited for
+            self._in_flight.remove(fragment)
+            self._flow.note_back(step - steps, step + steps)
+        self._in_flight.append(fragment)
+        self.sent, self._wire = self.sent + 1, update.codec.wire if update.codec else "float32"
+        if fragment.index == 0 and steps and self.sent > len(self._sent_at):
+            self._periods.append(steps)
+            self.state.pace.tau = statistics.median_low(self._periods)
+            self._report()
+
+    def _advance(self) -> None:
+        if self.context.options.follows_link:
+            self.schedule.next = (self.schedule.next + 1) % len(self.context.fragments)
+        else:
+            super()._advance()
+
+    def _send_zeros(self) -> None:
+        """All ranks must go through the last rounds together, so this one does, as a worker that has done nothing."""
+        self._forget_pulls()
+        self._sent_at, self._work = dict.fromkeys(self._sent_at, self.state.step), dict.fromkeys(self._work, 0.0)
+        with self.layout.holding(self.exchange.saved_center()):
+            self.exchange_all(last=True)
+
+    def _report(self) -> None:
+        """Say what has been chosen, once it has settled, and again when it has changed much."""
+        options, rates, tau = self.context.options, self.context.counters.rates, self.schedule.tau
+        seconds, count = self.context.stopwatch.step_seconds, len(self.context.fragments)
+        is_slow = options.follows_link and rates.workers > 1 and min(self._periods) > SLOW_PERIOD
+        if is_slow and len(self._periods) > 1 and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "The link is too slow to help much: a period lasts %d steps. Unless the run is at least %s steps long, "
+                "the fastest machine alone may do as well. Train fewer weights, or do more in a step (accumulate).",
+                tau,
+                f"{20 * tau:,}",
+            )
+        wire, period, workers = self._reported
+        is_same = (wire, workers) == (self._wire, rates.workers) and period / 2 <= tau <= 2 * period
+        if self.sent < self._report_at or is_same:
+            return
+        self._report_at, self._reported = 2 * self.sent, (self._wire, tau, rates.workers)
+
+        def reason(is_given: object, why: str) -> str:
+            return "as given" if is_given else why
+
+        is_link_full = self._flow.window < count and self._flow.window * tau <= 1.25 * count * self._flow.delay
+        limit = "what the link needs" if is_link_full else "as short as the arithmetic and the latency allow"
+        has_momentum = self.context.streaming_coupling.momentum is not None
+        choices = [
+            f"{count} fragment(s), {reason(options.fragments != 'auto', 'by the size of the model')}",
+            f"{self._wire}, {reason(options.codec, 'the finest that holds no pull up')}",
+            f"a period of {tau} steps or {tau * seconds:.2g} s, {reason(options.period.fixed, limit)}",
+            f"pulls after {self._coupling.delay} steps, as given"
+            if self._coupling.delay is not None
+            else f"pulls on arrival, after {self._flow.delay:.1f} steps",
+            f"a share of {self.exchange.share:.0%}, for its part of the work of {rates.workers} worker(s)",
+            f"center_momentum={self.exchange.momentum:.2f}, {reason(has_momentum, 'for how evenly they share it')}",
+        ]
+        logger.info("Streaming at step %d: %s", self.state.step, "; ".join(choices))

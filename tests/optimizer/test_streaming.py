@@ -1,0 +1,196 @@
+"""The streaming rule: its flow control, and real ranks over the all-reduce."""
+
+import logging
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import easgd
+from easgd.core.flow import MAX_RESTING_PERIOD, OVERHEAD, FlowControl, Throttle
+from support.models import flat, heard_warnings, mlp, poisoned, take_steps
+from support.processes import run_ranks, start_ranks
+from support.toy import die
+
+BITS = {"int2": 2, "int4": 4, "int8": 8, "float32": 32}
+
+
+def drive(flow, steps_per_fragment, latency, steps=3000, start=0):
+    """A link that takes that long for a fragment in 2 bits. Returns its share of busy time, and the mean delay."""
+    in_flight, free_at, busy, delays = [], 0.0, 0.0, []
+    for step in range(start, start + steps):
+        while in_flight and in_flight[0][1] <= step:
+            flow.note_back(sent_at := in_flight.pop(0)[0], step)
+            delays.append(step - sent_at)
+        while flow.has_room(len(in_flight)):
+            busy += (seconds := steps_per_fragment * BITS[flow.wire] / 2)
+            free_at = max(free_at, step) + seconds
+            in_flight.append((step, free_at + seconds + latency))
+    return busy / steps, sum(delays) / len(delays)
+
+
+@pytest.mark.parametrize(("seconds", "latency"), [(1.3, 1), (5, 1), (0.6, 3), (20, 0)])
+def test_a_slow_link_is_kept_busy_with_a_short_queue(seconds, latency):
+    busy, delay = drive(flow := FlowControl(16, None), seconds, latency)
+    assert busy > 0.85 and delay < 3 * seconds + latency + 1 and flow.wire == "int2"
+
+
+def test_the_encoding_follows_a_link_that_changes():
+    flow = FlowControl(8, None)
+    drive(flow, 0.001, 0)
+    assert (flow.wire, flow.window) == ("float32", 8)
+    drive(flow, 2, 0, start=3000)
+    assert flow.wire == "int2" and flow.window <= 3
+
+
+@pytest.mark.parametrize(("cost", "expected"), [(0.1, OVERHEAD / 0.1), (50, 8 / MAX_RESTING_PERIOD)])
+def test_the_arithmetic_takes_a_small_share_of_the_time_up_to_a_longest_period(cost, expected):
+    throttle, sent = Throttle(8, 0.0), 0
+    for _ in range(2000):
+        throttle.note_step(1.0)
+        while throttle.allows(sent * cost):
+            throttle.note_sent()
+            sent += 1
+    assert sent / 2000 == pytest.approx(expected, rel=0.2)
+
+
+def walker(size=3000, **options):
+    """Each step moves it by its gradient, which the test sets."""
+    point = nn.Parameter(torch.zeros(size))
+    return point, easgd.ElasticOptimizer(torch.optim.SGD([point], 1.0), rule="streaming", **options)
+
+
+def direction(rank, size=3000):
+    return torch.randn(size, generator=torch.Generator().manual_seed(rank))
+
+
+def walk_in_each_encoding(rank):
+    centers = {}
+    for wire in ("int2", "int4", "auto"):
+        point, optimizer = walker(wire=wire, tau=4, delay=1, fragments=3, center_momentum=0)
+        for _ in range(40):
+            point.grad = -direction(rank)
+            optimizer.step()
+        optimizer.finish()
+        centers[wire] = flat(optimizer.center()), optimizer.stats()
+    return centers
+
+
+def test_nothing_is_lost_to_rounding_and_the_bits_are_packed():
+    results = run_ranks(3, walk_in_each_encoding)
+    for wire, (center, _) in results[0].items():
+        assert all(torch.equal(center, other[wire][0]) for other in results)
+        torch.testing.assert_close(center, 40 * sum(map(direction, range(3))) / 3, rtol=0, atol=0.05)
+    assert results[0]["int2"][1].bytes_sent < 0.7 * results[0]["int4"][1].bytes_sent < 13 * 3000
+
+
+def walk_unevenly(rank):
+    """Both send at their last step, and the first has taken three times as many."""
+    point, optimizer = walker(tau=100, wire="float32", fragments=1)
+    for _ in range(5 if rank else 15):
+        point.grad = -direction(rank)
+        optimizer.step()
+    optimizer.finish()
+    return flat(optimizer.center())
+
+
+def test_an_update_weighs_as_much_as_the_work_in_it():
+    expected = 0.75 * 15 * direction(0) + 0.25 * 5 * direction(1)
+    torch.testing.assert_close(run_ranks(2, walk_unevenly)[0], expected, rtol=0, atol=1e-3)
+
+
+def train_with_all_fixed(rank):
+    def run(pause, resume_at=None):
+        def build():
+            options = {"tau": 6, "delay": 2, "wire": "int2", "fragments": 3, "model": (model := mlp())}
+            return model, easgd.ElasticOptimizer(torch.optim.Adam(model.parameters()), rule="streaming", **options)
+
+        model, optimizer = build()
+        for step in range(30):
+            if step == resume_at:
+                weights, state = model.state_dict(), optimizer.state_dict()
+                model, optimizer = build()
+                model.load_state_dict(weights), optimizer.load_state_dict(state)
+            time.sleep(pause * rank)
+            take_steps(model, optimizer, [step], rank)
+        optimizer.finish()
+        return flat(optimizer.center())
+
+    return run(0), run(0.01), run(0, resume_at=13)
+
+
+def test_with_everything_fixed_it_repeats_bit_for_bit_also_through_a_resume():
+    for first, slower, resumed in run_ranks(3, train_with_all_fixed):
+        assert torch.equal(first, slower) and torch.equal(first, resumed)
+
+
+def train_while_the_other_stands_still(rank):
+    model, messages = mlp(), heard_warnings()
+    logging.getLogger("easgd").setLevel(logging.INFO)
+    optimizer = easgd.ElasticOptimizer(torch.optim.Adam(model.parameters(), 0.01), rule="streaming", model=model)
+    take_steps(model, optimizer, 1, rank)
+    if rank == 0:  # none of this may wait for the other rank, which is in the barrier
+        take_steps(model, optimizer, 200, rank)
+        optimizer.center()
+    state = optimizer.state_dict()
+    dist.barrier()
+    optimizer.load_state_dict(state)
+    for step in range(10**6):
+        take_steps(model, optimizer, [step], rank)
+        if any(message.startswith("Streaming") for message in messages):
+            break
+    if rank == 1:
+        model.load_state_dict({name: value + 100 for name, value in model.state_dict().items()})
+    optimizer.finish()
+    return flat(optimizer.center()), messages
+
+
+def test_no_step_waits_for_another_rank_and_the_choices_are_logged():
+    (center, messages), (other, warnings) = run_ranks(2, train_while_the_other_stands_still)
+    assert torch.equal(center, other) and center.abs().max() < 10
+    assert any("sends nothing" in message for message in warnings)
+    assert any("a period of" in message and "pulls on arrival" in message for message in messages)
+
+
+def test_a_rank_that_turns_nan_is_reset_and_the_center_stays_finite():
+    (center, *_), (other, state, warnings, error) = run_ranks(2, poisoned, [7], "cpu", {"rule": "streaming"})
+    assert torch.equal(center, other) and center.isfinite().all() and state.isfinite().all() and error is None
+    assert any("rank 1 turned non-finite" in warning for warning in warnings)
+
+
+def step_for_ever(rank):
+    model = mlp()
+    optimizer = easgd.ElasticOptimizer(torch.optim.SGD(model.parameters(), 0.01), rule="streaming", model=model)
+    take_steps(model, optimizer, 5)
+    if rank:
+        die()
+    take_steps(model, optimizer, 10**9)
+
+
+def test_a_dead_rank_is_an_error_although_no_step_waits():
+    survivor, _ = start_ranks(2, step_for_ever)
+    assert survivor.wait() != 0 and "lost contact with another rank" in survivor.output
+
+
+def test_alone_it_is_the_local_optimizer():
+    model, plain = mlp(), mlp()
+    optimizer = easgd.ElasticOptimizer(torch.optim.Adam(model.parameters(), 0.01), rule="streaming", model=model)
+    take_steps(model, optimizer, 60), take_steps(plain, torch.optim.Adam(plain.parameters(), 0.01), 60)
+    optimizer.finish()
+    torch.testing.assert_close(flat(optimizer.center()), flat(plain.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"rule": "delayed"}, "needs tau"),
+        ({"rule": "delayed", "tau": 4, "wire": "auto"}, "is for the streaming rule"),
+        ({"rule": "streaming", "delay": 2}, "a fixed tau"),
+        ({"rule": "delayed", "tau": 4, "center_momentum": "auto"}, "is for the streaming rule"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_named(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        easgd.ElasticOptimizer(torch.optim.SGD(mlp().parameters(), 0.1), **options)
