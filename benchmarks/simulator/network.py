@@ -3,10 +3,12 @@
 import heapq
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from easgd.protocol import messages as m
 from easgd.server.center import Center
 from easgd.server.members import Limits
 from easgd.server.records import FolderRecords
+from easgd.server.rounds import RETRY_SECONDS
 
 FRAMING_BYTES, PACKET_OVERHEAD = 200, 1.07
 """What ZeroMQ, CURVE and TCP add to each message, and to each byte."""
@@ -83,6 +86,7 @@ class VirtualClient(ThreadConnector):
         self._up, self._down = network.link()
         self._held: list[Callable[[], None]] | None = []
         """Transfers that were submitted before the join."""
+        self._arrived: deque[tuple[m.Frames, Callable[[m.Frames], None]]] = deque()
         self.lost_seconds = 0.0
         """For which the exchange has held training up, until the caller takes them."""
 
@@ -112,8 +116,9 @@ class VirtualClient(ThreadConnector):
 
             def send(call: Call) -> None:
                 def arrive() -> None:
-                    answer = [bytes(frame) for frame in network.center.handle(request, network.now)]
-                    network.deliver(self._down, answer, lambda: receive(call, *m.decode_reply(answer)))
+                    self._arrived.append((request, lambda answer: receive(call, *m.decode_reply(answer))))
+                    if len(self._arrived) == 1:
+                        self._answer()
 
                 request = [bytes(frame) for frame in m.encode(call.request, call.payload)]
                 network.deliver(self._up, request, arrive)
@@ -142,6 +147,15 @@ class VirtualClient(ThreadConnector):
 
     def close(self) -> None:
         pass
+
+    def _answer(self) -> None:
+        """In order, up to the first request that the center holds back."""
+        network = self._network
+        while self._arrived:
+            if not (answer := [bytes(frame) for frame in network.center.handle(self._arrived[0][0], network.now)]):
+                return network.schedule(network.now + RETRY_SECONDS, self._answer)
+            network.deliver(self._down, answer, partial(self._arrived.popleft()[1], answer))
+        return None
 
     def _ask(self, request: m.Request, payload: m.Buffer = b"") -> Any:
         return m.decode_reply(self._network.center.handle(m.encode(request, payload), self._network.now))[0]

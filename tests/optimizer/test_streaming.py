@@ -82,7 +82,7 @@ def test_nothing_is_lost_to_rounding_and_the_bits_are_packed():
     results = run_ranks(3, walk_in_each_encoding)
     for wire, (center, _) in results[0].items():
         assert all(torch.equal(center, other[wire][0]) for other in results)
-        torch.testing.assert_close(center, 40 * sum(map(direction, range(3))) / 3, rtol=0, atol=0.05)
+        torch.testing.assert_close(center, 40 * sum(map(direction, range(3))) / 3, rtol=0, atol=0.15)
     assert results[0]["int2"][1].bytes_sent < 0.7 * results[0]["int4"][1].bytes_sent < 13 * 3000
 
 

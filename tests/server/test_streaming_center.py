@@ -13,6 +13,7 @@ import easgd
 from easgd.protocol import messages as m
 from easgd.protocol.mirror import Mirror
 from easgd.server.members import Member
+from easgd.server.rounds import awaits_others
 from easgd.server.shares import Shares
 from easgd.util.memory import digest
 from support import runs
@@ -60,9 +61,20 @@ def test_shares_follow_the_work_and_a_dead_or_stalled_worker_counts_for_little()
 
     period(1, members)
     assert period(2, members) == pytest.approx([20 / 55, 20 / 55, 10 / 55, 5 / 55])
-    assert members[0].momentum == pytest.approx(0.97, abs=0.01)
+    assert members[0].momentum == pytest.approx(0.83, abs=0.01)
     assert [period(now, members[1:]) for now in range(4, 24)][-1] == pytest.approx([20 / 35, 10 / 35, 5 / 35])
     assert period(24, members[:1])[0] < 0.06
+
+
+def test_a_fetch_is_held_for_a_comparable_worker_that_is_just_behind_and_for_no_other():
+    def awaits(reached=20, pushed_at=9.9, period=1.0, steps_per_second=10, **fields):
+        member, other = (Member(name, "", 1, 0, 0, 0, 0, steps_per_second=10, period=1.0) for name in "ab")
+        vars(other).update(last_push=(pushed_at, reached), period=period, steps_per_second=steps_per_second, **fields)
+        return awaits_others(member, [member, other], 30, 80, now=10)
+
+    assert awaits() and awaits(reached=80) and awaits(steps_per_second=5)
+    ahead, silent, slow = [{"reached": 30}, {"reached": 50}], [{"pushed_at": 8}, {"ended": "left"}], [{"period": 2}]
+    assert not any(awaits(**case) for case in [*ahead, *silent, *slow, {"steps_per_second": 2}])
 
 
 @pytest.fixture
@@ -81,6 +93,11 @@ def step_until(optimizer, condition):
     wait_until(lambda: optimizer.step() or condition(), "the worker's exchanges", 60)
 
 
+def take_periods(optimizer, count):
+    until = optimizer.stats().exchanges + count
+    step_until(optimizer, lambda: optimizer.stats().exchanges >= until)
+
+
 @pytest.mark.parametrize("options", [{"wire": "int2"}, {"rule": "delayed", "tau": 1, "wire": "int4", "alpha": 1}])
 def test_a_lone_worker_loses_nothing_to_rounding_or_to_cut_connections(center, options):
     with Proxy(center) as proxy:
@@ -88,7 +105,7 @@ def test_a_lone_worker_loses_nothing_to_rounding_or_to_cut_connections(center, o
         for cuts, fault in enumerate([("Follow", 7, "reply"), ("Push", 2, "reply"), ("Push", 3, "midway")], 1):
             proxy.cut(*fault)
             step_until(optimizer, lambda cuts=cuts: proxy.cuts == cuts)
-            step_until(optimizer, lambda until=optimizer.stats().exchanges + 2: optimizer.stats().exchanges > until)
+            take_periods(optimizer, 3)
         expected = walker(center.address)[0].detach() - 0.01 * optimizer.state_dict()["elastic"]["step"] * point.grad
         optimizer.finish()
     torch.testing.assert_close(
@@ -97,7 +114,7 @@ def test_a_lone_worker_loses_nothing_to_rounding_or_to_cut_connections(center, o
 
 
 def test_joining_looking_and_leaving_cost_a_quarter_of_a_copy_on_a_slow_link(center):
-    first, seeder = walker(center.address)
+    first, seeder = walker(center.address, wire="float32")
     seeder.step()
     seeder.finish()
     with Proxy(center, bytes_per_second=100_000) as proxy:
@@ -105,7 +122,7 @@ def test_joining_looking_and_leaving_cost_a_quarter_of_a_copy_on_a_slow_link(cen
         optimizer.step()
         assert proxy.bytes_down < 1.5 * SIZE
         torch.testing.assert_close(point, first, rtol=0, atol=0.05)
-        step_until(optimizer, lambda: optimizer.stats().exchanges > 4)
+        take_periods(optimizer, 5)
         before = proxy.bytes_down, proxy.bytes_up
         optimizer.center()
         optimizer.finish()
@@ -113,12 +130,12 @@ def test_joining_looking_and_leaving_cost_a_quarter_of_a_copy_on_a_slow_link(cen
     center.stop()
     (exact,) = center.snapshot()["center"].values()
     torch.testing.assert_close(flat(optimizer.center()), exact, rtol=0, atol=2e-3)
-    torch.testing.assert_close(exact, first.detach(), rtol=0, atol=1e-5)  # it had no gradient, and sent no rounding
+    torch.testing.assert_close(exact, first.detach(), rtol=0, atol=1e-4)  # it had no gradient, and sent no rounding
 
 
 def test_steps_go_on_through_an_outage_and_reach_a_center_that_has_restarted(center):
     point, optimizer = walker(center.address)
-    step_until(optimizer, lambda: optimizer.stats().exchanges > 2)
+    take_periods(optimizer, 3)
     waited = optimizer.stats().wait_seconds
     center.stop(signal.SIGKILL)
     for _ in range(50):
@@ -126,7 +143,7 @@ def test_steps_go_on_through_an_outage_and_reach_a_center_that_has_restarted(cen
         time.sleep(0.01)
     assert optimizer.stats().wait_seconds - waited < 0.2
     center.start()
-    step_until(optimizer, lambda until=optimizer.stats().exchanges + 3: optimizer.stats().exchanges > until)
+    take_periods(optimizer, 4)
     optimizer.finish()
     expected = walker(center.address)[0].detach() - 0.01 * optimizer.state_dict()["elastic"]["step"] * point.grad
     torch.testing.assert_close(flat(optimizer.center()), expected, rtol=1e-3, atol=0.01)

@@ -10,10 +10,10 @@ The delayed rule differs in its exchange, which follows the local step. With s_i
     m = center_momentum m + mean_i (s_i - c)        c += beta (mean_i (s_i - c) + center_momentum m)
     `delay` steps later:   x_i -= alpha (s_i - c)
 
-The streaming rule is the delayed one with alpha = 1, a mean in which each worker has its share w_i of all the steps, and
-a slower momentum:
+The streaming rule is the delayed one with alpha = 1 and a mean in which each worker has its share w_i of all the steps.
+Its momentum is an average over a number of steps, however long a period is:
 
-    g = sum_i w_i (s_i - c)        m = 0.8 m + 0.2 g        c += beta (g + center_momentum m)
+    g = sum_i w_i (s_i - c)        m = decay m + (1 - decay) g        c += beta (g + center_momentum m)
 
 What travels is the gap x_i - c. Each side applies its own rate as it adds, which saves a pass over memory.
 """
@@ -22,7 +22,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Literal, TypeVar
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -33,11 +33,10 @@ Rule = Literal["elastic", "delayed", "streaming"]
 Momentum = float | Literal["auto"]
 DEFAULT_BETA = 0.9
 DEFAULT_DELAYED_ALPHA = 0.5
-MOMENTUM_DECAY, MAX_STREAMING_MOMENTUM = 0.8, 1.4
+MOMENTUM_STEPS, MAX_STREAMING_MOMENTUM = 60, 1.2
 EXPLOSION = 1e4
 # How many of float32's last bits each 16-bit type lacks.
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
-Number = TypeVar("Number", float, Tensor)
 
 
 @dataclass(frozen=True)
@@ -149,13 +148,17 @@ class StreamingCoupling(DelayedCoupling):
     synchronous_rates = asynchronous_rates = rates
 
 
-def streaming_momentum(squared_shares: Number) -> Number:
-    """A mean keeps only that much of one worker's variance, and so bears a longer step. One worker alone gets none.
+def streaming_momentum(shares: Tensor, steps: Tensor, given: float | None) -> tuple[Tensor, Tensor]:
+    """The momentum and its decay, for workers with those shares and a period of that many steps.
 
-    A higher beta would lengthen the step too, but workers hear of it late, and would overshoot where the loss is steep.
-    An average over five periods lengthens only what keeps its direction.
+    A mean keeps only sum w_i^2 of one worker's variance, and so bears a longer step; one worker alone gets none. A
+    higher beta would lengthen the step too, but would overshoot where the loss is steep. An average lengthens only
+    what keeps its direction. Over a long period it averages little, so it gets no more weight than Nesterov's would.
     """
-    return MAX_STREAMING_MOMENTUM * (1 - squared_shares)
+    decay = (-steps.clamp(min=1) / MOMENTUM_STEPS).exp()
+    if given is not None:
+        return decay.new_full((), given), decay
+    return torch.minimum(MAX_STREAMING_MOMENTUM * (1 - shares.square().sum()), decay / (1 - decay)), decay
 
 
 def choose_coupling(
@@ -260,9 +263,11 @@ def add_center_momentum_(gap: Tensor, center: Tensor, trail: Tensor, momentum: f
     return addition
 
 
-def add_slow_momentum_(move: Tensor, average: Tensor, momentum: float | Tensor, share: float = 1.0) -> None:
-    """m = 0.8 m + 0.2 g, then g += momentum m. A `move` that is one worker's share of g does that share of both."""
-    average.mul_(1 - share * (1 - MOMENTUM_DECAY)).add_(move, alpha=1 - MOMENTUM_DECAY)
+def add_streaming_momentum_(
+    move: Tensor, average: Tensor, momentum: float | Tensor, decay: float | Tensor, share: float = 1.0
+) -> None:
+    """m = decay m + (1 - decay) g, then g += momentum m. A `move` that is one worker's share of g does that share."""
+    average.mul_(1 - share * (1 - decay)).add_(move * (1 - decay))
     move.add_(average * (momentum * share))
 
 

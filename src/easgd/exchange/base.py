@@ -180,12 +180,17 @@ class StreamingExchange(Exchange, Protocol):
 
     wish: Wire
     """The encoding that would suit this worker's link. The stepper sets it."""
+    patience: float
+    """For how many seconds a fragment may be held back for the other workers' updates. The stepper sets it."""
     share: float
     momentum: float
     """This worker's part in the center's last move, and the momentum that this move got."""
 
     def is_back(self, fragment: Fragment) -> bool:
         """Whether `collect` would return at once."""
+
+    def held_seconds(self, fragment: Fragment) -> float:
+        """For how long one that is back was held, if that is known."""
 
     def begin_last_round(self, fragment: Fragment) -> bool:
         """Whether the last round, in a fine encoding, may begin with that fragment, which has been collected.

@@ -84,10 +84,14 @@ class StreamingStepper(DelayedStepper):
     def _pull_what_is_back(self, step: int) -> None:
         """With a fixed delay it only notes their arrival."""
         back, self._loaded_pulls = self._loaded_pulls, []
+        seconds = self.context.stopwatch.step_seconds
         while self._in_flight and self.exchange.is_back(self._in_flight[0]):
             back.append(fragment := self._in_flight.popleft())
-            self._flow.note_back(self._sent_at[fragment], step)
+            held = self.exchange.held_seconds(fragment) / seconds if seconds else 0.0
+            self._flow.note_back(self._sent_at[fragment], step, held)
         self.exchange.wish = self._flow.wire
+        if self.context.options.follows_link:  # with a fixed period, holding a fragment back could hold up a step
+            self.exchange.patience = self._flow.patience * seconds
         for fragment in back if self._coupling.delay is None else ():
             self._collect_and_pull(fragment)
 

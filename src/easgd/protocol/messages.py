@@ -179,6 +179,8 @@ class Follow(MemberRequest, frozen=True, omit_defaults=True):
     wire: Wire | None = None
     digest: Label | None = None
     """The first time: of what the worker holds already."""
+    patience: Amount = 0.0
+    """For how many seconds the center may hold it back, so that the reply has the other workers' updates too."""
     peek_at: Source | None = None
     """Ask for that instead, and leave the copy as it is."""
 
@@ -302,6 +304,7 @@ class Chunk(Reply, frozen=True, omit_defaults=True):
     wire: Wire | None = None
     is_step: bool = False
     """To a `Follow`: the payload's encoding, and whether it is added to the worker's copy or replaces it."""
+    held: Amount = 0.0
     share: Amount = 0.0
     momentum: Amount = 0.0
     """With which this worker's last update was weighed."""

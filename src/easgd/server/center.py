@@ -22,7 +22,7 @@ from easgd.core.manifest import split
 from easgd.protocol import messages as m
 from easgd.protocol.mirror import Mirror
 from easgd.protocol.reference import Reference
-from easgd.server import admission
+from easgd.server import admission, rounds
 from easgd.server.job import Job, Records
 from easgd.server.members import Limits, Member, Members
 from easgd.server.shares import Shares
@@ -45,7 +45,7 @@ class Center:
         self._identity: m.Identity | None = None
         self._values = torch.empty(0)
         self._average = torch.empty(0)
-        """Of the center's recent moves, under the streaming rule. No snapshot holds it, since it soon builds up again."""
+        """Of the center's recent moves, under the streaming rule. It soon builds up, and is not saved."""
         self._seeder: Member | None = None
         self._seeded, self._shares = 0, Shares()
         self._references: WeakValueDictionary[tuple[Wire, int, int], Reference] = WeakValueDictionary()
@@ -64,7 +64,7 @@ class Center:
         return self._identity is not None and self._seeder is None
 
     def handle(self, frames: m.Frames, now: float) -> list[m.Buffer]:
-        """The reply's payload may be live memory, good until the next request."""
+        """The reply's payload may be live memory, good until the next request. With no reply, ask again in a moment."""
         try:
             request, payload = m.decode_request(frames)
             if isinstance(request, m.Hello):
@@ -264,7 +264,13 @@ class Center:
         member.referenced_values += values
 
     def _follow(self, member: Member, follow: m.Follow, now: float) -> list[m.Buffer]:
-        span = self._span(follow)
+        span, held = self._span(follow), 0.0 if member.held_since is None else now - member.held_since
+        if held < min(follow.patience, rounds.MAX_HOLD_SECONDS) and rounds.awaits_others(
+            member, self.members, span.stop, len(self._values), now
+        ):
+            member.held_since = now - held
+            return []
+        member.held_since = None
         if (key := (span.start, span.stop)) not in member.mirrors:
             self._reserve(member, span.stop - span.start)
             member.mirrors[key] = Mirror()
@@ -273,6 +279,7 @@ class Center:
         fields = {
             "wire": wire,
             "is_step": is_step,
+            "held": round(held, 3),
             "share": round(member.share, 3),
             "momentum": round(member.momentum, 3),
         }
@@ -306,10 +313,12 @@ class Center:
             self.job.note_push(span, len(payload))
         rate = push.rate
         if push.work:
-            self._shares.weigh(member, self.members, push.work, span.start, len(target) / len(self._values), now)
+            part, member.last_push = len(target) / len(self._values), (now, span.stop)
+            decay = self._shares.weigh(member, self.members, push.work, span.start, part, now)
             if len(self._average) != len(self._values):
                 self._average = torch.zeros_like(self._values)
-            rule.add_slow_momentum_(gap := gap * member.share, self._average[span], member.momentum, member.share)
+            gap = gap * member.share
+            rule.add_streaming_momentum_(gap, self._average[span], member.momentum, decay, member.share)
             rate, norm = push.work.beta, math.sqrt(gap.dot(gap))
         rule.move_center_(target, gap, rate)
         member.next_push += 1

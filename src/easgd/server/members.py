@@ -54,6 +54,11 @@ class Member:
     joined_at: tuple[float, float] = (0.0, 0.0)
     pushed_at: dict[int, tuple[float, float]] = field(default_factory=dict)
     """The time and the job's total work, when it joined and at each chunk's last update."""
+    last_push: tuple[float, int] | None = None
+    """Its time, and where its chunk ended."""
+    period: float = 0.0
+    """In seconds, between its last two updates of one chunk."""
+    held_since: float | None = None
     share: float = 0.0
     momentum: float = 0.0
     waits_for_link: bool = False

@@ -11,6 +11,7 @@ from easgd.reporting.summary import Summary
 from easgd.server.center import Center
 from easgd.server.members import Limits
 from easgd.server.records import FolderRecords
+from easgd.server.rounds import RETRY_SECONDS
 from easgd.server.snapshots import Snapshots
 from easgd.util.files import lock_folder
 
@@ -38,8 +39,14 @@ class Service:
         self._keeper = threading.Thread(target=self._keep_house, name="easgd-snapshots", daemon=True)
         self._keeper.start()
 
-    def answer(self, frames: m.Frames, *, copy: bool = True) -> list[m.Buffer]:
-        """Without `copy`, the reply is good only until the next request."""
+    def answer(self, frames: m.Frames) -> list[m.Buffer]:
+        """For a front end with a thread for each link. The center holds a request back for a few seconds at most."""
+        while not (reply := self.try_to_answer(frames, copy=True)):
+            time.sleep(RETRY_SECONDS)
+        return reply
+
+    def try_to_answer(self, frames: m.Frames, *, copy: bool = False) -> list[m.Buffer]:
+        """Empty if the request is held back. Without `copy`, the reply is good only until the next request."""
         with self._lock:
             try:
                 reply = self._center.handle(frames, time.monotonic())

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import torch
+
 from easgd.core.rule import streaming_momentum
 from easgd.protocol.messages import Work
 from easgd.server.members import TOGETHER_SECONDS, Member
@@ -17,15 +19,17 @@ class Shares:
 
     def weigh(
         self, member: Member, everyone: Iterable[Member], work: Work, offset: int, part: float, now: float
-    ) -> None:
-        """Sets the member's share and momentum for a chunk's update. `part` is the chunk's share of the model.
+    ) -> float:
+        """Sets the member's share and momentum for a chunk's update, and returns the decay.
+
+        `part` is the chunk's share of the model.
 
         Shares go by the workers' speeds, because the others' updates for the same span of time are yet to come. Only
         those who trained in that span count, so a dead or idle worker soon holds nobody back.
         """
         since, total_then = member.pushed_at.get(offset, member.joined_at)
         self.total += work.steps * part
-        member.pushed_at[offset] = now, self.total
+        member.pushed_at[offset], member.period = (now, self.total), now - since
         own = member.steps_per_second
         speeds = [1.0] + [
             other.steps_per_second / own if own and other.steps_per_second else 1.0  # unknown at first
@@ -33,10 +37,12 @@ class Shares:
             if other is not member and _was_training(other, since)
         ]
         share = 1 / sum(speeds)
-        momentum = streaming_momentum(sum((speed * share) ** 2 for speed in speeds))
+        period = torch.tensor(work.steps * max(speeds))  # in the fastest one's steps
+        momentum, decay = streaming_momentum(share * torch.tensor(speeds), period, work.momentum)
         if len(speeds) > 1 or not work.steps:  # a worker that stood still while others went on has done less
             share = min(share, SLACK * work.steps / max(self.total - total_then, 1e-9))
-        member.share, member.momentum = share, momentum if work.momentum is None else work.momentum
+        member.share, member.momentum = share, float(momentum)
+        return float(decay)
 
 
 def _was_training(member: Member, since: float) -> bool:

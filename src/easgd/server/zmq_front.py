@@ -1,6 +1,7 @@
 """The standalone center's front end: one ZeroMQ port, which workers only dial."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
 
@@ -10,6 +11,7 @@ from zmq.auth.thread import ThreadAuthenticator
 from easgd.protocol import messages as m
 from easgd.protocol import segments
 from easgd.protocol.security import TOKEN_HELP, Address, Keys
+from easgd.server.rounds import RETRY_SECONDS
 from easgd.server.service import Service
 from easgd.util.errors import UsageError
 
@@ -28,6 +30,8 @@ class ZmqFront:
             )
         self._partial: dict[bytes, tuple[segments.Assembly, float]] = {}
         """For each connection in the middle of a request, its segments and when the last came. The oldest is first."""
+        self._held: dict[bytes, deque[tuple[m.Frames, int]]] = {}
+        """Each connection's requests without a reply, and the segment size for that."""
         self._context = zmq.Context()
         self._authenticator = ThreadAuthenticator(self._context)
         self._router = router = self._context.socket(zmq.ROUTER)
@@ -49,8 +53,10 @@ class ZmqFront:
 
     def serve(self, service: Service, until: Callable[[], bool]) -> None:
         while not until():
-            if self._router.poll(100):
+            if self._router.poll(int(1000 * RETRY_SECONDS) if self._held else 100):
                 self._answer_waiting(service)
+            for address in list(self._held):
+                self._answer(address, service)
 
     def close(self) -> None:
         self._authenticator.stop()
@@ -63,23 +69,35 @@ class ZmqFront:
             except zmq.Again:
                 return
             address = sender.bytes
-            for message in self._answer(address, [frame.buffer for frame in frames], service):
-                self._router.send_multipart([address, *message])  # which copies it
+            try:
+                self._receive(address, [frame.buffer for frame in frames])
+            except m.ProtocolError as error:
+                self._held.pop(address, None)
+                self._router.send_multipart([address, *m.encode(m.Refused(str(error)))])
+            self._answer(address, service)
 
-    def _answer(self, address: bytes, frames: m.Frames, service: Service) -> list[list[m.Buffer]]:
+    def _receive(self, address: bytes, frames: m.Frames) -> None:
         now, request = time.monotonic(), self._partial.pop(address, (segments.Assembly(), 0.0))[0]
         for stale in list(takewhile(lambda other: now - self._partial[other][1] > ABANDONED_SECONDS, self._partial)):
             del self._partial[stale]
-        try:
-            if frames[0] == segments.SEGMENT and len(frames) == 2:
-                request.add(frames[1])
-                self._partial[address] = request, now
-                return [[segments.SEGMENT]]
-            if (sizes := segments.read_envelope(frames[0])) is None:
-                return [service.answer(frames, copy=False)]
+        if frames[0] == segments.SEGMENT and len(frames) == 2:
+            request.add(frames[1])
+            self._partial[address] = request, now
+            self._router.send_multipart([address, segments.SEGMENT])
+            return
+        if sizes := segments.read_envelope(frames[0]):
             frames = request.complete(frames[1:])
             if sum(map(len, frames[1:])) != sizes[1]:
                 raise m.ProtocolError(f"a part of a request is missing; none of it arrived for {ABANDONED_SECONDS:g} s")
-        except m.ProtocolError as error:
-            return [m.encode(m.Refused(str(error)))]
-        return segments.cut(service.answer(frames, copy=False), sizes[0])
+        if len(held := self._held.setdefault(address, deque())) >= m.MAX_REQUESTS:
+            raise m.ProtocolError(f"a worker has at most {m.MAX_REQUESTS} requests under way")
+        held.append((frames, sizes[0] if sizes else m.MAX_FRAME_BYTES))
+
+    def _answer(self, address: bytes, service: Service) -> None:
+        """In order, up to the first that the center holds back."""
+        held = self._held.pop(address, None)
+        while held and (reply := service.try_to_answer(held[0][0])):
+            for message in segments.cut(reply, held.popleft()[1]):
+                self._router.send_multipart([address, *message])  # which copies it
+        if held:
+            self._held[address] = held

@@ -102,6 +102,7 @@ class MirroredCopy(CenterCopy):
         self._may_start_rounded = may_start_rounded
         self.wires = dict.fromkeys(fragments, wire)
         """Of each fragment's next fetch."""
+        self.patience = 0.0
         self._generations: dict[tuple[int, int], int] = {}
         """By session and offset."""
 
@@ -115,9 +116,11 @@ class MirroredCopy(CenterCopy):
                 # A worker that takes these weights has no gap, and the steps that follow correct both alike. One that
                 # keeps its own would mistake the rounding for its progress, and send that to the center.
                 wire = "int8" if session.unfit_since == session.number and self._may_start_rounded else None
-            request = m.Follow(
-                session.sender, start, len(values), generation, wire, None if generation else digest(values)
+            holds, patience = (
+                None if generation else digest(values),
+                round(self.patience, 3) if generation and not span.start else 0.0,
             )
+            request = m.Follow(session.sender, start, len(values), generation, wire, holds, patience)
             receive = partial(self._receive, session.number, fragment, span, partial(self._apply, values))
             yield Call(request, b"", load(len(values), wire), m.Chunk, receive)
 

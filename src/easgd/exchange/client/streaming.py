@@ -26,7 +26,7 @@ class StreamingServerExchange(ServerExchange):
     def __init__(self, context: ExchangeContext, client: ClientThread, center: Tensor) -> None:
         self.wish: Wire = context.options.codec.wire if context.options.codec else WIRES[0]
         super().__init__(context, client, center)
-        self.share = self.momentum = 0.0
+        self.share = self.momentum = self.patience = 0.0
         self._is_last_round = self._is_last_exact = False
         self._exact_seconds: dict[Fragment, float] = {}
         """For each fragment, how long its last fetch would have taken in float32."""
@@ -44,6 +44,10 @@ class StreamingServerExchange(ServerExchange):
             return self.is_back(fragment)
         return True
 
+    def held_seconds(self, fragment: Fragment) -> float:
+        delivery = self._start_fetch(fragment).result()
+        return float(delivery.first_reply.held) if delivery else 0.0
+
     def begin_last_round(self, fragment: Fragment) -> bool:
         self._is_last_round, self._is_last_exact = True, self._is_quick()
         return True
@@ -56,6 +60,7 @@ class StreamingServerExchange(ServerExchange):
 
     def send(self, update: Update, *, leaving: bool = False) -> None:
         super().send(update, leaving=leaving)
+        self._copy.patience = 0.0 if self._is_last_round else self.patience
         self._start_fetch(update.fragment, exact=self._is_last_exact)
 
     def prefetch(self, steps_left: Callable[[Fragment], int]) -> None:

@@ -118,26 +118,26 @@ class WeightedReducer(EncodedReducer):
         notes = own_notes.float().view(torch.uint8).expand(ranks.size, -1)
         rows = ranks.all_to_all(torch.cat([buffer.view(ranks.size, -1), notes], 1), "exchanging")
         notes = rows[:, size:].contiguous().view(torch.float32)
-        shares, momentum = weigh(notes, self._coupling)
+        shares, momentum, decay = weigh(notes, self._coupling)
         total = self._remainder.to(buffer.device, copy=True, non_blocking=True)
         for span, average in _updating(self._average, buffer.device, self._tile):
             move, gap = torch.zeros_like(average), torch.empty_like(average)
             for row, share in zip(rows, shares, strict=True):
                 move.add_(self._codec.decode(self._codec.part(row, span), gap).mul_(share))
-            rule.add_slow_momentum_(move, average, momentum)
+            rule.add_streaming_momentum_(move, average, momentum, decay)
             total[span].add_(move, alpha=self._coupling.beta or 1.0)
         # Gloo's all-gather goes round a ring, and pays the link's latency once for each rank.
         self._share_sum(total, notes[0], lambda row, doing: ranks.all_to_all(row.repeat(ranks.size, 1), doing))
         return notes
 
 
-def weigh(notes: Tensor, coupling: rule.StreamingCoupling) -> tuple[Tensor, Tensor]:
-    """Each rank's share, and the momentum. The last rounds get none, since nothing would correct an overshoot."""
+def weigh(notes: Tensor, coupling: rule.StreamingCoupling) -> tuple[Tensor, Tensor, Tensor]:
+    """Each rank's share, the momentum and its decay. The last rounds get none: nothing would correct an overshoot."""
     distances = notes[:, DISTANCE]
     work = notes[:, WORK] * (distances.isfinite() & (distances >= 0))
     shares = work / work.sum().clamp(min=torch.finfo(work.dtype).tiny)
-    momentum = rule.streaming_momentum(shares.square().sum()) if coupling.momentum is None else coupling.momentum
-    return shares, (work * notes[:, IS_TRAINING]).any() * momentum
+    momentum, decay = rule.streaming_momentum(shares, work.max(), coupling.momentum)
+    return shares, (work * notes[:, IS_TRAINING]).any() * momentum, decay
 
 
 def _updating(flat: Tensor, device: torch.device, tile: int) -> Iterator[tuple[slice, Tensor]]:

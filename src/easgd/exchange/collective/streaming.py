@@ -23,6 +23,7 @@ _WIRE_OF = {bits: wire for wire, bits in BITS.items()}
 class StreamingAllReduce(AllReduceExchange):
     wish: Wire
     share = momentum = 0.0
+    patience = 0.0
     _is_finishing = False
 
     def _build_reducers(self) -> list[Reducer]:
@@ -45,6 +46,9 @@ class StreamingAllReduce(AllReduceExchange):
             with self._ranks.failures("exchanging"):
                 raise TimeoutError("the transfer has not ended")
         return False
+
+    def held_seconds(self, fragment: Fragment) -> float:
+        return 0.0
 
     def begin_last_round(self, fragment: Fragment) -> bool:
         self._is_finishing = True
@@ -72,7 +76,7 @@ class StreamingAllReduce(AllReduceExchange):
             self._ending.add(fragment)
             bits = max(bits, 8)
         else:
-            shares, momentum = weigh(notes, self._context.streaming_coupling)
+            shares, momentum, _ = weigh(notes, self._context.streaming_coupling)
             self.share, self.momentum = float(shares[self._ranks.rank]), float(momentum)
         self._reducers[fragment.index] = self._reducer(fragment, _WIRE_OF[bits])
 

@@ -1,0 +1,34 @@
+"""Aligning the streaming rule's workers into rounds, without ever holding up their training.
+
+A worker that fetches a fragment just before the others' updates of it arrive hears of those a whole period late, which
+costs quality. So the center holds a `Follow` back while a comparable worker is about to send the same part, but no
+longer than the `Follow` allows. A worker sends its next fragment when one comes back, so those that are ahead slow down
+until all send together. They take steps all the while.
+"""
+
+from collections.abc import Iterable
+
+from easgd.server.members import Member
+
+RETRY_SECONDS = 0.005
+MAX_HOLD_SECONDS = 4.0
+"""Well below the silence after which a worker dials again."""
+SLOWER_PERIOD, SLOWER_STEPS = 1.5, 3.0
+"""A worker that is slower than another by these factors runs free, and is not waited for."""
+
+
+def awaits_others(member: Member, everyone: Iterable[Member], stop: int, size: int, now: float) -> bool:
+    """`stop` is where the chunk ends that `member` asks for, in a model of that `size`."""
+
+    def is_about_to_send(other: Member) -> bool:
+        if other.last_push is None or other.ended:
+            return False
+        pushed_at, reached = other.last_push
+        is_comparable = (
+            max(other.period, now - pushed_at) <= SLOWER_PERIOD * member.period
+            and SLOWER_STEPS * other.steps_per_second >= member.steps_per_second
+        )
+        # Fragments go round. Of two workers, the one that is less than half a turn behind is waited for.
+        return is_comparable and 0 < (stop - reached) % size < size / 2 + (member.name < other.name)
+
+    return any(is_about_to_send(other) for other in everyone if other is not member)
