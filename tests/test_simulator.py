@@ -1,13 +1,19 @@
 """The simulator, against real processes and against itself."""
 
 import itertools
+import json
+from dataclasses import replace
 
 import pytest
 import torch
 
+from benchmarks.lab import RESULTS
 from benchmarks.paper import theory
-from benchmarks.quality.plan import Job
+from benchmarks.quality import report
+from benchmarks.quality.plan import SCENARIOS, Job
+from benchmarks.quality.rounds import NoTimeError
 from benchmarks.quality.search import TRIALS, climb
+from benchmarks.quality.simulated import simulate
 from benchmarks.simulator.cluster import Cluster
 from benchmarks.simulator.lockstep import simulate_allreduce
 from benchmarks.simulator.replica import Replica, configure, task_of
@@ -51,11 +57,28 @@ def test_round_robin_is_stable_just_inside_the_papers_bound_and_not_outside(work
     assert [bool(theory.round_robin_is_stable(workers, alpha, rate)[0]) for alpha in (0.85, 0.9)] == [True, False]
 
 
-def test_the_search_keeps_to_its_budget_and_goes_downhill():
-    trials = climb({"a": (range(9), 4), "b": (range(9), 4)}, lambda at, _: (abs(at["a"] - 6) + abs(at["b"] - 3), 0))
-    assert len(trials) == TRIALS and trials[0]["settings"] == {"a": 6, "b": 3}
+def test_the_search_goes_downhill_within_its_budget_and_impossible_settings_cost_no_trial():
+    def loss(at):
+        if at["b"] > 4:
+            raise NoTimeError
+        return abs(at["a"] - 6) + abs(at["b"] - 3)
+
+    trials = climb({"a": (range(9), 4), "b": (range(9), 4)}, loss)
+    assert trials[0]["settings"] == {"a": 6, "b": 3} and all(trial["settings"]["b"] <= 4 for trial in trials)
+    assert len(climb({"a": (range(99), 0)}, lambda at: -at["a"])) == TRIALS
 
 
-def test_a_crossing_lies_between_two_evaluations():
-    job, curve = Job("lm", (), "loss", 1), [[1, 10, 3.0], [3, 30, 2.0], [4, 40, 1.0]]
-    assert job.crossing(curve, 2.5) == [2, 20, 2.5] and job.crossing(curve, 0.5) is None
+def test_streaming_workers_on_slow_virtual_links_lose_no_steps_and_repeat_exactly():
+    def run():
+        job = Job(JOB, time=150)
+        return simulate(job, replace(SCENARIOS["uneven"], steps_per_copy=0.05), "ours", {"lr": 0.04}, 0, "test")
+
+    first = run()
+    assert first == run() and first["steps"] > 0.97 * 2.75 * 150 and first["period"] > 1
+
+
+def test_the_published_tables_are_what_the_raw_runs_give(tmp_path):
+    report.write(
+        *(json.loads((RESULTS / f"{name}.json").read_text()) for name in ("tuned", "quality", "transfer")), tmp_path
+    )
+    assert (tmp_path / "quality.md").read_text() == (RESULTS / "quality.md").read_text()

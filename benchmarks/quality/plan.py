@@ -1,113 +1,143 @@
-"""What is compared: the jobs, the machines and the methods."""
+"""What is compared: the job, the machines and the methods. Times are in steps of the fastest worker."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.simulator.replica import WARMUP_STEPS, Replica, configure, task_of
+import torch
+from torch import Tensor
+
+from benchmarks.simulator.replica import task_of
+from easgd.cli.settings import load
+from easgd.training.worker import Worker
 
 Settings = dict[str, Any]
-"""`lr`, `period`, and a method's own."""
+"""`lr`, and a method's own."""
 
-SEEDS = (1, 2, 3)
-PADDED_STEP_SECONDS = 0.05
-EVALUATION_ROWS = 850
-PATIENCE = 1.33
-"""A trial gives up after this many times one worker's seconds, and a timed run after half as many again."""
+SEARCH_SEED, SEEDS = 0, (1, 2, 3)
+STEP_SECONDS = 0.05
+ROUND_TRIP = 1.0
+"""50 ms."""
+LONGER = 1.5
+"""Peers are also given this many times the time."""
 
 
 @dataclass(frozen=True)
 class Job:
-    name: str
     overrides: tuple[str, ...]
-    metric: str
-    single_steps: int
-    """The target is what a tuned single worker reaches in this many steps."""
-
-    def score(self, quality: float) -> float:
-        """Higher is better."""
-        return (quality if self.metric == "accuracy" else -quality) if math.isfinite(quality) else -math.inf
-
-    def quality(self, replica: Replica, weights: Any) -> float:
-        return replica.evaluate(weights, rows=EVALUATION_ROWS)[self.metric]
-
-    def crossing(self, curve: Sequence[Sequence[float]], target: float) -> list[float] | None:
-        """Where a curve first reaches the target, between two of its points. Quality is the last figure of each."""
-        for before, after in pairwise([curve[0], *curve]) if curve else ():
-            if self.score(after[-1]) >= self.score(target):
-                share = (target - before[-1]) / (after[-1] - before[-1]) if before is not after else 0.0
-                return [start + share * (end - start) for start, end in zip(before, after, strict=True)]
-        return None
+    time: float = 1000
 
 
-def jobs(data: Path) -> dict[str, Job]:
-    """Smaller batches and models than the experiments ship, so that two cores can do eight workers' arithmetic."""
-    banking = "+experiment=lstm", f"data.train='{data}/banking77/train.csv'", "data.test_share=0", "train.batch_size=32"
-    lm = "+experiment=lm", f"data.train='{data}/tinyshakespeare/input.txt'", "train.batch_size=16", "model.context=32"
-    return {
-        "banking77": Job("banking77", (*banking, "model.hidden_size=64"), "accuracy", 560),
-        "lm": Job("lm", (*lm, "model.hidden_size=128"), "loss", 600),
-    }
+def gpt(data: Path, *overrides: str, time: float = 1000) -> Job:
+    """`+experiment=gpt` on bytes, so small that two cores can do eight workers' arithmetic in real time.
+
+    With the shipped 3% of so short a run as its warm-up, the loss would depend more on the seed than on the method.
+    """
+    size = "model.vocab_size=257", "model.context=32", "model.width=64", "model.layers=1", "train.batch_size=8"
+    text = f"data.train='{data}/tinyshakespeare/input.txt'"
+    return Job(("+experiment=gpt", text, *size, "schedule.warmup=0.2", "eval.batch_size=128", *overrides), time)
 
 
 @dataclass(frozen=True)
 class Scenario:
     name: str
+    title: str
     speeds: tuple[float, ...]
-    megabits: int | None
-    """None is loopback."""
-    exchange: str
-    """The one that EASGD uses."""
+    """The fastest first."""
+    steps_per_copy: float
+    """How long a float32 copy of the model takes on each worker's link. Zero is a free link, with no latency either."""
+    shares_center_link: bool = False
+    kills: int = 0
+    peers_from: str | None = None
+    """A scenario that is the same to methods without a center, or kinder."""
 
     @property
-    def is_emulated(self) -> bool:
-        return self.exchange == "server"
+    def round_trip(self) -> float:
+        return ROUND_TRIP if self.steps_per_copy else 0.0
 
-    def for_method(self, method: str) -> "Scenario":
-        """The machines that a method uses."""
-        speeds = {"single": (1.0,), "postlocal-fast": tuple(speed for speed in self.speeds if speed == 1)}
-        return replace(self, speeds=speeds.get(method, self.speeds))
+    def bytes_per_second(self, weights: int) -> float | None:
+        return 4 * weights / (self.steps_per_copy * STEP_SECONDS) if self.steps_per_copy else None
 
 
+UNEVEN, EQUAL = (1, 1, 0.5, 0.25), (1, 1, 1, 1)
 SCENARIOS = {
     scenario.name: scenario
     for scenario in (
-        Scenario("slow", (1, 1), 100, "allreduce"),
-        Scenario("loopback", (1, 1), None, "allreduce"),
-        Scenario("mixed", (1, 1, 1, 1, 1, 1, 0.5, 0.25), 100, "server"),
+        Scenario("uneven", "4 uneven workers, 128 steps per copy", UNEVEN, 128),
+        Scenario("equal", "4 equal workers, 128 steps per copy", EQUAL, 128),
+        Scenario("eight", "8 uneven workers, 512 steps per copy", (1, 1, 1, 1, 0.5, 0.5, 0.25, 0.25), 512),
+        Scenario("narrow", "The first, with the center's link like a worker's", UNEVEN, 128, True, 0, "uneven"),
+        Scenario("free", "4 equal workers, free link", EQUAL, 0),
+        Scenario("churn", "The first, with a worker replaced every tenth of the run", UNEVEN, 128, False, 9, "uneven"),
     )
 }
-PEERS = ("single", "ddp", "postlocal", "diloco")
-OURS = ("paper", "delayed-float32", "delayed")
-
-
-def key(job: Job, scenario: Scenario, method: str) -> str:
-    return f"{job.name}/{scenario.name}/{method}"
+METHODS = {
+    "single": "One worker",
+    "limit": "The limit: DDP with no link and no waiting",
+    "ddp": "DDP, with fp16 or PowerSGD",
+    "postlocal": "PostLocalSGD",
+    "torchft": "torchft's DiLoCo, in fragments",
+    "paced": "bf16 Local SGD, paced",
+    "streaming-diloco": "4-bit Streaming DiLoCo (our reimplementation)",
+    "paper": "easgd, the paper's rule",
+    "allreduce": "easgd, streaming over the all-reduce",
+    "ours": "easgd, streaming",
+}
+INSTALLABLE = ("single", "ddp", "postlocal", "torchft", "paced")
+EASGD = ("paper", "allreduce", "ours")
 
 
 def methods(scenario: Scenario) -> tuple[str, ...]:
-    """Two more rows show how much is the encoding's doing, and what a user gains by leaving slow machines out."""
-    extra = {"slow": ["delayed-float32"], "mixed": ["postlocal-fast"]}.get(scenario.name, [])
-    return (*PEERS, "paper", *extra, "delayed")
+    """On a free link DDP is the limit itself, and no other peer has anything to add."""
+    if scenario.peers_from or not scenario.steps_per_copy:
+        return ("single", "limit", "ours")
+    return tuple(method for method in METHODS if scenario.name == "uneven" or method not in ("paper", "allreduce"))
 
 
-def build_replica(job: Job, scenario: Scenario, method: str, settings: Settings, seed: int, rank: int) -> Replica:
-    overrides = [f"seed={seed}", f"optimizer.lr={settings['lr']}"]
-    if method == "ddp":  # its period is a larger batch
-        overrides.append(f"train.batch_size={configure(job.overrides).train.batch_size * settings['period']}")
-    if method in OURS:
-        options = {key: value for key, value in settings.items() if key not in ("lr", "period")}
-        options |= {"tau": settings["period"], "rule": "elastic" if method == "paper" else "delayed"}
-        if method == "paper" and "alpha" in options:
-            options["beta"] = 0.9
-        overrides += [f"easgd.{key}={'null' if value is None else value}" for key, value in options.items()]
-    config, batches = configure(job.overrides, *overrides), settings["period"] if method == "ddp" else 1
-    return Replica(config, task_of(job.overrides), rank, len(scenario.speeds), WARMUP_STEPS / batches)
+def rows(scenario: Scenario) -> list[tuple[str, float]]:
+    """Each method, with the multiple of the time that it gets."""
+    longer = INSTALLABLE if scenario.name in ("uneven", "eight") else ()
+    return [(method, 1.0) for method in methods(scenario)] + [(method, LONGER) for method in longer]
 
 
-def diloco_delay(settings: Settings) -> int:
-    """Streaming DiLoCo hides a transfer behind that share of a period, and then keeps half of its own weights."""
-    return min(settings["period"] - 1, int(settings["period"] * settings["streaming"]))
+def tuned_key(scenario: Scenario, method: str) -> str:
+    """The search that a row takes its settings from. easgd has none of its own."""
+    if method in ("single", *EASGD):
+        return "uneven/single"
+    name = "equal" if scenario.name == "free" else scenario.peers_from or scenario.name
+    return f"{name}/{method}"
+
+
+class Trainee(Worker):
+    """The trainer's own worker, on every so-manieth batch of the job's stream."""
+
+    def __init__(self, job: Job, seed: int, lr: float, rank: int = 0, workers: int = 1, *overrides: str) -> None:
+        config = load([*job.overrides, f"seed={seed}", f"optimizer.lr={lr}", *overrides])[0]
+        super().__init__(config, task_of(job.overrides), torch.device("cpu"), f"worker-{rank}")
+        self.optimizer, self.next_batch, self._stride = self.local, rank, workers
+
+    def train(self, progress: float, batches: int = 1) -> None:
+        first, self.next_batch = self.next_batch, self.next_batch + batches * self._stride
+        self.step(range(first, self.next_batch, self._stride), min(1.0, progress))
+
+    def weights(self) -> Tensor:
+        return self.layout.flatten()
+
+    def judge(self, candidates: Sequence[Tensor], split: str) -> dict[str, float]:
+        """A method that ends with several models hands over the one that does best on validation."""
+
+        def evaluate(weights: Tensor, split: str) -> dict[str, float]:
+            rows = self.task.size(split)
+            return self.metrics(self.measure(weights, split, torch.arange(rows)), rows)
+
+        best = candidates[0] if len(candidates) == 1 else min(candidates, key=lambda c: evaluate(c, "val")["loss"])
+        return evaluate(best, split)
+
+
+def easgd_worker(job: Job, scenario: Scenario, method: str, settings: Settings, seed: int, rank: int) -> Trainee:
+    """Neither rule is tuned. The paper's gets 8 bits, and the period that hides them."""
+    options = {"rule": "elastic", "wire": "int8", "tau": "auto"} if method == "paper" else {"rule": "streaming"}
+    options |= {key: value for key, value in settings.items() if key != "lr"}
+    overrides = [f"easgd.{key}={value}" for key, value in options.items()]
+    return Trainee(job, seed, settings["lr"], rank, len(scenario.speeds), *overrides)

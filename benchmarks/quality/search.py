@@ -1,116 +1,77 @@
-"""The same search for every method: a few steps along each setting's ladder, from a sensible start."""
+"""The same search for every peer: steps along each setting's ladder, from a sensible start, on the validation split."""
 
-import itertools
 import math
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from benchmarks.quality.plan import PADDED_STEP_SECONDS, PATIENCE, Job, Scenario, Settings
-from benchmarks.quality.trial import simulate, try_settings
+from benchmarks.quality.plan import SEARCH_SEED, Job, Scenario, Settings
+from benchmarks.quality.rounds import NoTimeError
+from benchmarks.quality.simulated import simulate
 
-TRIALS = 7
-RATES = [0.0035, 0.005, 0.007, 0.01, 0.014, 0.02, 0.028, 0.04, 0.056, 0.08]
-PERIODS = [1, 2, 4, 8, 16, 32, 64, 128]
+TRIALS = 12
+RATES = [0.002, 0.003, 0.0045, 0.007, 0.01, 0.015, 0.022, 0.033, 0.05, 0.075, 0.11, 0.17]
+EXCHANGES = [1, 2, 3, 5, 7, 10, 14, 20, 28, 40, 56]
+OUTER_STEPS = [(0.7, 0.0), (1.0, 0.0), (1.0, 0.25), (1.0, 0.5), (0.7, 0.7), (0.7, 0.9), (0.4, 0.9)]
+"""A rate and a momentum. DiLoCo's own advice, for far longer runs, is 0.7 and 0.9."""
 
-Ladders = dict[str, tuple[Sequence[Any], int]]
-"""For each setting: its values in order, and the index to start from."""
+Ladders = dict[str, tuple[Sequence[Any], Any]]
+"""For each setting: its values in order, and the one to start from."""
 
 
-def climb(ladders: Ladders, cost: Callable[[Settings, float], tuple[float, float]]) -> list[Settings]:
-    """Try each setting's neighbour in turn, and keep it if it costs less; if not, look the other way next time.
+def climb(ladders: Ladders, loss: Callable[[Settings], float]) -> list[dict[str, Any]]:
+    """Follow each ladder in turn while the loss falls, and go round again while trials are left. The best is first.
 
-    `cost` also gets the best seconds so far, after which it may give up. Returns the trials, the best first.
+    Settings that leave no time to train cost no trial.
     """
-    tried: dict[tuple[int, ...], tuple[float, float]] = {}
+    tried: dict[tuple[int, ...], float] = {}
+    impossible: set[tuple[int, ...]] = set()
 
     def settings(place: tuple[int, ...]) -> Settings:
         return {name: values[index] for (name, (values, _)), index in zip(ladders.items(), place, strict=True)}
 
-    best, directions = tuple(start for _, start in ladders.values()), [1] * len(ladders)
-    tried[best] = cost(settings(best), math.inf)
+    def is_better(place: tuple[int, ...]) -> bool:
+        if place in tried or place in impossible or len(tried) == TRIALS:
+            return False
+        try:
+            tried[place] = value if math.isfinite(value := loss(settings(place))) else math.inf
+        except NoTimeError:
+            impossible.add(place)
+        return tried.get(place, math.inf) < tried.get(best, math.inf)
+
+    is_better(best := tuple(values.index(start) for values, start in ladders.values()))
     for axis, (values, _) in list(enumerate(ladders.values())) * TRIALS:
-        for direction in (directions[axis], -directions[axis]):
-            place = (*best[:axis], best[axis] + direction, *best[axis + 1 :])
-            if len(tried) < TRIALS and place not in tried and 0 <= place[axis] < len(values):
-                tried[place] = cost(settings(place), tried[best][0])
-                best, directions[axis] = (place, direction) if tried[place] < tried[best] else (best, -direction)
-                break
-    return [{"settings": settings(place), "seconds": tried[place][0]} for place in sorted(tried, key=tried.__getitem__)]
+        for direction in (1, -1):
+            while 0 <= (index := best[axis] + direction) < len(values):
+                if not is_better(place := (*best[:axis], index, *best[axis + 1 :])):
+                    break
+                best = place
+    return [{"settings": settings(place), "loss": round(tried[place], 4)} for place in sorted(tried, key=tried.get)]
 
 
-def fix_target(job: Job, scenario: Scenario) -> dict[str, Any]:
-    """Tune one worker, and take its quality around `single_steps`: the mean of five evaluations, since one is noisy."""
-    found: dict[float, tuple[float, float, int]] = {}
+def ladders_for(scenario: Scenario, method: str) -> Ladders:
+    """Exchanges start where a blocking transfer takes about a quarter of the time, or an overlapped one is hidden."""
+    speeds, rates = scenario.speeds, {"lr": (RATES, 0.015)}
+    if method in ("single", "limit"):
+        return rates
+    counts = [count for count in (2, 3, 4, 6, 8) if count <= len(speeds)]
 
-    def cost(settings: Settings, _: float) -> tuple[float, float]:
-        replica, moments = simulate(job, scenario, "single", settings, step_seconds=1.0)
-        qualities, marks = [], [time.thread_time()]
-        for moment in itertools.islice(moments, job.single_steps + 40):
-            marks.append(time.thread_time())
-            if moment.steps >= job.single_steps - 40 and (moment.steps - job.single_steps) % 20 == 0:
-                qualities.append(job.quality(replica, moment.weights()))
-        step_seconds = statistics.median(after - before for before, after in itertools.pairwise(marks))
-        found[settings["lr"]] = statistics.mean(qualities), step_seconds, replica.layout.size
-        return -job.score(statistics.mean(qualities)), 0.0
+    def start(copies: float, workers: int) -> Ladders:
+        fitting = 1000 / (copies * 2 * (workers - 1) / workers * scenario.steps_per_copy + 8)
+        exchanges = max((count for count in EXCHANGES if count <= fitting), default=1)
+        return {"exchanges per 1000 steps": (EXCHANGES, exchanges), "workers": (counts, workers)}
 
-    rate = climb({"lr": (RATES, RATES.index(0.01))}, cost)[0]["settings"]["lr"]
-    return {
-        "target": round(found[rate][0], 3),
-        "lr": rate,
-        "step_seconds": round(statistics.median(seconds for _, seconds, _ in found.values()), 4),
-        "weights": found[rate][2],
-        "quality_by_rate": {rate: round(quality, 4) for rate, (quality, _, _) in sorted(found.items())},
-    }
-
-
-def ladders_for(scenario: Scenario, method: str, basis: dict[str, Any]) -> Ladders:
-    """Periods start where a blocking transfer costs about a quarter of the time, or an overlapped one is hidden."""
-    speeds = scenario.for_method(method).speeds
-    step_seconds = PADDED_STEP_SECONDS if scenario.is_emulated else basis["step_seconds"]
-    one_way = 4 * basis["weights"] / (scenario.megabits * 1e6 / 8 if scenario.megabits else 500e6) / step_seconds
-    blocking = 2 * (len(speeds) - 1) / len(speeds) * one_way * min(speeds)
-    overlapped = one_way * (len(speeds) if scenario.exchange == "server" else 1)
-
-    def periods(steps: float) -> tuple[Sequence[int], int]:
-        return PERIODS, min(len(PERIODS) - 1, max(0, math.ceil(math.log2(steps))))
-
-    many = len(speeds) > 2  # they average away more noise, and so bear a higher rate and momentum
-    rates = {"lr": (RATES, min(len(RATES) - 1, RATES.index(basis["lr"]) + 1 + many))}
     if method == "ddp":
-        return rates | {"period": periods(blocking / 4)}
-    if method.startswith("postlocal"):
-        return rates | {"period": periods(max(2, 2 * blocking))}
-    if method == "diloco":  # its own advice is a rate of 0.7 with momentum 0.9, for far longer runs than these
-        outer = [(1.0, 0.0), (1.0, 0.25), (0.7, 0.6), (0.7, 0.9)]
-        streams = int(blocking > 2)
-        period = {"period": (PERIODS[1:], periods(max(4, 2 * blocking))[1] - 1)}
-        return rates | period | {"outer": (outer, 1 + many), "streaming": ([0, 0.5, 1], streams)}
-    if method == "paper":
-        return rates | {
-            "period": periods(max(2, overlapped)),
-            "alpha": ([None, 0.5 / len(speeds), 0.25 / len(speeds)], 0),
-        }
-    wire = "int8" if scenario.megabits and method == "delayed" else None
-    own: Ladders = {
-        "period": periods(max(4, overlapped / 3.5 if wire else overlapped)),
-        "center_momentum": ([0.0, 0.25, 0.5, 0.7], 2 * many),
-        "alpha": ([0.25, 0.5, 1.0], 1),
-    }
-    if not scenario.megabits:  # there is no transfer to hide, so it starts as Local SGD
-        own |= {"alpha": ([0.5, 1.0], 1), "delay": ([0, None], 0)}
-    return rates | own | {"wire": ([wire], 0)}
+        compression = [1, 2, 4, 8, 16, "fp16"], 2 if scenario.steps_per_copy < 500 else 1
+        return {"batches": ([1, 2, 4, 8, 16, 32], 4), "compression": compression, "workers": (counts, 2)} | rates
+    if method in ("postlocal", "paced"):
+        return start(4 if method == "postlocal" else 2, 2) | rates
+    # `keep` is the share of its own weights that a worker keeps after an overlapped transfer. None waits for it.
+    own = {"outer": (OUTER_STEPS, (1.0, 0.25)), "keep": ([None, 0.0, 0.25, 0.5, 0.75], 0.5)}
+    return (start(1.2, 2) if method == "torchft" else start(0.16, speeds.count(1))) | own | rates
 
 
-def search(job: Job, scenario: Scenario, method: str, basis: dict[str, Any]) -> list[Settings]:
-    alone = job.single_steps * (PADDED_STEP_SECONDS if scenario.is_emulated else basis["step_seconds"])
-    if method == "single":
-        return [{"settings": {"lr": basis["lr"]}, "seconds": alone}]
+def search(job: Job, scenario: Scenario, method: str) -> list[dict[str, Any]]:
+    def loss(settings: Settings) -> float:
+        return simulate(job, scenario, method, settings, SEARCH_SEED, "val")["loss"]
 
-    def cost(settings: Settings, best: float) -> tuple[float, float]:
-        limit = min(best, PATIENCE * alone)
-        seconds, quality = try_settings(job, scenario, method, settings, basis["step_seconds"], basis["target"], limit)
-        return seconds, -job.score(quality)
-
-    return climb(ladders_for(scenario, method, basis), cost)
+    return climb(ladders_for(scenario, method), loss)

@@ -1,36 +1,54 @@
-"""One timed run: real processes on hosts of their own, each method through its own code.
+"""One timed run: real processes on hosts of their own, with steps padded to a fixed time.
 
-The run goes in spells. During one, the model is only copied now and then. Between them the clock stops, and the
-copies are evaluated, so that evaluation takes no core from training.
+The clock starts when all have joined. easgd's model is whatever its center holds when the time is up.
 """
 
+import logging
+import math
 import multiprocessing
 import os
-import statistics
+import shutil
+import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from benchmarks.lab import Host, Lab
 from benchmarks.quality import contenders
-from benchmarks.quality.plan import OURS, PADDED_STEP_SECONDS, Job, Scenario, Settings, build_replica
-from benchmarks.simulator.replica import Replica
+from benchmarks.quality.plan import STEP_SECONDS, Job, Scenario, Settings, Trainee, easgd_worker
+from benchmarks.quality.rounds import plan_rounds
+from benchmarks.quality.router import TunnelHost, route
+from easgd.protocol.security import Address, Keys
+from easgd.server.members import Limits
+from easgd.server.service import Service
+from easgd.server.zmq_front import ZmqFront
+from easgd.util.files import save_tensors
 
-COPIES = 12
-"""Within the expected time."""
-PATIENCE_SECONDS, ATTEMPTS = 20, 3
+CENTER_PORT = 29600
+PATIENCE = 6
+"""A run that lasts this many times its budget has hung."""
 _FORK = multiprocessing.get_context("fork")
 
-Copy = tuple[float, int, int, np.ndarray]
-"""Seconds, steps of all workers, bytes sent by all hosts, and the flat model."""
+
+class Padding:
+    """Makes a step's own arithmetic last `seconds`. Whatever a method does to exchange comes on top."""
+
+    def __init__(self, worker: Trainee, seconds: float) -> None:
+        self._worker, self._seconds, self._debt = worker, seconds, 0.0
+        worker.local.register_step_post_hook(self._sleep)
+
+    def train(self, progress: float) -> None:
+        self._ends_at = time.monotonic() + self._seconds - self._debt
+        self._worker.train(progress)
+
+    def _sleep(self, *_: object) -> None:
+        time.sleep(max(0.0, self._ends_at - time.monotonic()))
+        self._debt = time.monotonic() - self._ends_at  # what a busy core adds to one step comes off the next
 
 
 @dataclass
@@ -40,176 +58,121 @@ class Run:
     method: str
     settings: Settings
     seed: int
-    expected_seconds: float
     folder: Path
-    parent: int = field(default_factory=os.getpid)
 
-    def __post_init__(self) -> None:
-        self.workers = len(self.scenario.speeds)
-        self.has_server = self.method in OURS and self.scenario.exchange == "server"
-        self.steps = _FORK.RawArray("q", self.workers)
-        self.step_seconds = _FORK.RawArray("d", self.workers)
-        self.stop_after = _FORK.RawValue("q")
-        self.barrier = _FORK.Barrier(self.workers + self.has_server, timeout=3 * PATIENCE_SECONDS)
-
-    def replica(self, rank: int) -> Replica:
-        return build_replica(self.job, self.scenario, self.method, self.settings, self.seed, rank)
-
-    def bytes_sent(self) -> int:
-        """As the kernel counts them where they reach the hub, headers included."""
-        rows = (line.split() for line in Path(f"/proc/{self.parent}/net/dev").read_text().splitlines()[2:])
-        return sum(int(row[1]) for row in rows if row[0].startswith("v" if self.scenario.megabits else "lo"))
-
-
-class Recorder:
-    def __init__(self, run: Run, weights: Callable[[], torch.Tensor]) -> None:
-        self._run, self._weights, self._elapsed, self._next = run, weights, 0.0, 0.0
-        self._bytes_before: int | None = None
-
-    def begin(self) -> None:
-        self._run.barrier.wait()
-        self._began, self._copies = time.perf_counter() - self._elapsed, []
-        self._bytes_before = self._run.bytes_sent() if self._bytes_before is None else self._bytes_before
-
-    def seconds(self) -> float:
-        return time.perf_counter() - self._began
-
-    def copy_if_due(self) -> None:
-        if self.seconds() >= self._next:
-            weights = self._weights().numpy()
-            self._copies.append(
-                (self.seconds(), sum(self._run.steps), self._run.bytes_sent() - self._bytes_before, weights)
-            )
-            self._next = self.seconds() + self._run.expected_seconds / COPIES
-
-    def end(self) -> list[Copy]:
-        self._elapsed = self.seconds()
-        return self._copies
-
-
-class Padding:
-    """Sleeps after the forward pass, so that a step's computing lasts `seconds`, and waits for a link come on top."""
-
-    def __init__(self, replica: Replica, seconds: float) -> None:
-        self._replica, self._seconds, self._rests = replica, seconds, deque([0.0], maxlen=15)
-        replica.model.register_forward_hook(self._sleep)
-
-    def train(self) -> None:
-        self._began = time.perf_counter()
-        self._replica.train()
-        self._rests.append(time.thread_time() - self._woke)
-
-    def _sleep(self, *_: object) -> None:
-        time.sleep(max(0.0, self._began + self._seconds - statistics.median(self._rests) - time.perf_counter()))
-        self._woke = time.thread_time()
-
-
-def _work(run: Run, parent: Connection, rank: int, hosts: list[Host]) -> None:
-    replica = run.replica(rank)
-    batches = run.settings["period"] if run.method == "ddp" else 1
-    seconds = batches * PADDED_STEP_SECONDS / run.scenario.speeds[rank]
-    train = Padding(replica, seconds).train if run.scenario.is_emulated else replica.train
-    addresses = [host.address for host in hosts] or ["127.0.0.1"] * run.workers
-    contender = contenders.start(run.method, replica, run.settings, rank, addresses, run.has_server)
-    recorder, durations = Recorder(run, contender.weights), []
-    while True:
-        until = parent.recv()
-        recorder.begin()
-        while recorder.seconds() < until if run.has_server else replica.counts.steps < run.stop_after.value:
-            began = time.perf_counter()
-            train()
-            durations.append(time.perf_counter() - began)
-            steps = replica.counts.steps
-            run.steps[rank] = steps * batches
-            if rank == 0 and not run.has_server:
-                if contender.is_settled(steps):
-                    recorder.copy_if_due()
-                # The end of a period that no other rank can have reached.
-                if recorder.seconds() >= until and run.stop_after.value == 2**62:
-                    run.stop_after.value = (steps // contender.period + 2) * contender.period
-        contender.drain()
-        if not run.has_server:
-            run.barrier.wait()
-        run.step_seconds[rank] = statistics.median(durations)
-        parent.send(recorder.end())
-
-
-def _serve(run: Run, parent: Connection, host: Host) -> None:
-    center = contenders.start_center(host.address, run.folder / "center")
-    recorder = Recorder(run, center)
-    while True:
-        until = parent.recv()
-        recorder.begin()
-        while recorder.seconds() < until:
-            time.sleep(0.01)
-            if min(run.steps):
-                recorder.copy_if_due()
-        parent.send(recorder.end())
-
-
-def _child(run: Run, name: str, host: Host | None, action: Callable[..., None], *arguments: Any) -> None:
-    log = os.open(run.folder / f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    os.dup2(log, 1), os.dup2(log, 2)
-    if host:
-        host.enter()
-    os.environ["GLOO_SOCKET_IFNAME"] = "eth0" if host else "lo"
-    try:
-        action(run, *arguments)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-
-
-def measure(run: Run, target: float, limit: float) -> list[list[float]]:
-    """The curve of seconds, steps, bytes and quality, up to the target or `limit` seconds."""
-    judge, curve, pipes, children = run.replica(0), [], [], []
-    with Lab(run.folder) as lab:
-        hosts = (
-            [lab.host(run.scenario.megabits) for _ in range(run.workers + run.has_server)]
-            if run.scenario.megabits
-            else []
-        )
-        for rank in range(run.workers + run.has_server):
-            ours, theirs = _FORK.Pipe()
-            role = (_work, theirs, rank, hosts) if rank < run.workers else (_serve, theirs, hosts[rank])
-            children.append(
-                _FORK.Process(target=_child, args=(run, f"rank-{rank}", hosts[rank] if hosts else None, *role))
-            )
-            children[-1].start()
-            lab.adopt(children[-1].pid)
-            theirs.close()
-            pipes.append(ours)
-        until = 0.0
-        while until < limit and not run.job.crossing(curve, target):
-            until = min(limit, max(run.expected_seconds, 1.25 * until))
-            run.stop_after.value, deadline = 2**62, time.monotonic() + until + PATIENCE_SECONDS
-            for pipe in pipes:
-                pipe.send(until)
-            for *figures, weights in [copy for pipe in pipes for copy in _receive(pipe, run, deadline)]:
-                if not run.job.crossing(curve, target):
-                    curve.append([*figures, run.job.quality(judge, torch.from_numpy(weights))])
-    for child in children:
-        child.join(PATIENCE_SECONDS)
-    return curve
-
-
-def measure_with_retries(arguments: tuple[Any, ...], target: float, limit: float) -> dict[str, Any]:
-    """A run that stalls is no time at all, so it is made again, and counted."""
-    for attempt in range(1, ATTEMPTS + 1):
-        run = Run(*arguments)
+    def measure(self) -> dict[str, float]:
+        """Call it in a process of its own, which it leaves in another network."""
+        scenario, judge = self.scenario, Trainee(self.job, self.seed, self.settings["lr"])
+        self._seconds, self._speeds = self.job.time * STEP_SECONDS, scenario.speeds[: self.settings.get("workers")]
+        workers, has_center = len(self._speeds), self.method in ("ours", "paper")
+        rate = scenario.bytes_per_second(judge.layout.size)
+        rates = [rate] * workers + [rate if scenario.shares_center_link else None] * has_center
+        self._hosts = [TunnelHost(number, rate) for number, rate in enumerate(rates if rate else rates[:1])]
+        self._hosts *= len(rates) // len(self._hosts)  # a free link is one host's loopback
+        self._began, self._steps = _FORK.RawValue("d"), _FORK.RawArray("q", workers)
+        self._ready, self._children = _FORK.Barrier(workers + 1, timeout=120), []
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir(parents=True)
         try:
-            curve = measure(run, target, limit)
-        except ChildProcessError as error:
-            print(error, flush=True)
+            self._start("router", 0, route, self._hosts, scenario.round_trip * STEP_SECONDS, lambda: self._began.value)
+            if has_center:
+                self._start("center", workers, self._serve)
+            train = self._train_by_the_clock if has_center or self.method == "allreduce" else self._train_in_rounds
+            running = [self._start(f"worker-{rank}", rank, train, rank, 0) for rank in range(workers)]
+            self._ready.wait()
+            self._began.value = time.monotonic()
+            for kill in range(1, scenario.kills + 1):
+                self._sleep_until(kill / (scenario.kills + 1))
+                running[rank := (kill - 1) % workers].kill()
+                running[rank] = self._start(f"worker-{rank}-{kill}", rank, train, rank, kill)
+            result = self._await_result(running)
+        finally:
+            for child in self._children:
+                child.kill()
+        figures = {"seconds": round(result["seconds"], 1), "steps": sum(self._steps)}
+        return {"loss": judge.judge(result["candidates"], "test")["loss"]} | figures
+
+    def _start(self, name: str, host: int, action: Callable[..., None], *arguments: Any) -> Any:
+        def run() -> None:
+            log = os.open(self.folder / f"{name}.log", os.O_WRONLY | os.O_CREAT)
+            os.dup2(log, 1), os.dup2(log, 2)
+            logging.basicConfig(level=logging.INFO)
+            self._hosts[host].enter()
+            os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+            try:
+                action(*arguments)
+                time.sleep(PATIENCE * self._seconds)  # the others may still need this one's sockets
+            except BaseException:
+                traceback.print_exc()
+            os._exit(1)
+
+        self._children.append(child := _FORK.Process(target=run))
+        child.start()
+        return child
+
+    def _await_result(self, workers: list[Any]) -> dict[str, Any]:
+        while not (self.folder / "result.pt").exists():
+            if self._progress() > PATIENCE or not all(worker.is_alive() for worker in workers):
+                raise ChildProcessError(f"a process of {self.method} failed or hung; see {self.folder}")
+            time.sleep(0.1)
+        return torch.load(self.folder / "result.pt")
+
+    def _progress(self) -> float:
+        return (time.monotonic() - self._began.value) / self._seconds if self._began.value else -math.inf
+
+    def _sleep_until(self, progress: float) -> None:
+        while self._progress() < progress:
+            time.sleep(0.002)
+
+    def _hand_over(self, candidates: list[Tensor]) -> None:
+        save_tensors(self.folder / "result.pt", {"candidates": candidates, "seconds": self._progress() * self._seconds})
+
+    def _serve(self) -> None:
+        service = Service(self.folder / "center", Limits())
+        front = ZmqFront(Address.parse(f"{self._hosts[-1].address}:{CENTER_PORT}"), Keys.find())
+        threading.Thread(target=front.serve, args=(service, lambda: False), daemon=True).start()
+        self._sleep_until(0)
+        time.sleep(self._seconds - 0.1)
+        self._sleep_until(1)
+        self._hand_over([service._center._values.clone()])
+
+    def _train_by_the_clock(self, rank: int, life: int) -> None:
+        worker = easgd_worker(self.job, self.scenario, self.method, self.settings, self.seed, rank)
+        worker.next_batch += self._steps[rank] * len(self._speeds)
+        padding = Padding(worker, seconds := STEP_SECONDS / self._speeds[rank])
+        if self.method == "allreduce":
+            contenders.join_group(rank, [host.address for host in self._hosts])
+            worker.couple()
         else:
-            return {"attempts": attempt, "median_step_seconds": list(run.step_seconds), "curve": curve}
-    raise SystemExit(f"{run.method} failed {ATTEMPTS} times")
+            worker.couple(server=f"{self._hosts[-1].address}:{CENTER_PORT}", worker_id=f"worker-{rank}-{life}")
+        worker.optimizer.join()
+        if not life:
+            self._ready.wait()
+            self._sleep_until(0)
+        while (progress := self._progress()) + seconds / self._seconds < 1:
+            padding.train(progress + seconds / self._seconds / 2)
+            self._steps[rank] += 1
+        print(worker.optimizer.stats(), flush=True)
+        if self.method == "allreduce" and rank == 0:
+            self._hand_over([worker.layout.flatten(worker.optimizer.center())])
+        time.sleep(PATIENCE * self._seconds)  # collecting the optimizer would end its last transfers
 
-
-def _receive(pipe: Connection, run: Run, deadline: float) -> list[Copy]:
-    try:
-        if pipe.poll(max(0.0, deadline - time.monotonic())):
-            return pipe.recv()
-    except (EOFError, OSError):
-        pass
-    raise ChildProcessError(f"a process of {run.method} failed or hung; see {run.folder}")
+    def _train_in_rounds(self, rank: int, _: int) -> None:
+        worker = Trainee(self.job, self.seed, self.settings["lr"], rank, len(self._speeds))
+        rounds = plan_rounds(self.method, self.settings, self.scenario, self.job.time, worker.layout.tensors)
+        steps, seconds = rounds.steps[rank], STEP_SECONDS / self._speeds[rank]
+        padding = None if self.method == "ddp" else Padding(worker, seconds)
+        contender = contenders.start(self.method, worker, self.settings, rounds, rank, [h.address for h in self._hosts])
+        self._ready.wait()
+        self._sleep_until(0)
+        for number in range(rounds.count):
+            for step in range(steps) if padding else ():
+                padding.train((number + (step + 0.5) / steps) / rounds.count)
+                contender.after_step(number, step + 1)
+            if not padding:  # DDP exchanges inside its backward pass, so its padding comes first
+                time.sleep(steps * seconds)
+                worker.train((number + 0.5) / rounds.count, steps)
+            self._steps[rank] += steps
+        if rank == 0:
+            self._hand_over(contender.candidates())
+        time.sleep(PATIENCE * self._seconds)

@@ -1,0 +1,110 @@
+"""One run of one method in a single process. The peers' arithmetic is written out here; timed runs use their code."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from benchmarks.quality.diloco import OuterStep
+from benchmarks.quality.plan import STEP_SECONDS, Job, Scenario, Settings, Trainee, easgd_worker
+from benchmarks.quality.rounds import FRAGMENTS, Rounds, group_parameters, is_compressed, plan_rounds
+from benchmarks.simulator.network import Network, VirtualClient
+from easgd.core.codec import Codec
+
+
+def simulate(job: Job, scenario: Scenario, method: str, settings: Settings, seed: int, split: str) -> dict[str, float]:
+    first = Trainee(job, seed, settings["lr"])
+    if method in ("single", "limit"):
+        return first.judge([_alone(first, round(job.time), sum(scenario.speeds) if method == "limit" else 1)], split)
+    if method in ("ours", "paper"):
+        workers = [easgd_worker(job, scenario, method, settings, seed, rank) for rank in range(len(scenario.speeds))]
+        return first.judge([_with_a_center(workers, scenario, job.time)], split) | {
+            "steps": sum(worker.counts.steps for worker in workers),
+            "period": workers[0].optimizer.stats().tau,
+        }
+    rounds = plan_rounds(method, settings, scenario, job.time, first.layout.tensors)
+    if method == "ddp":
+        if settings["compression"] != "fp16":
+            _compress_like_powersgd(first, settings["compression"])
+        return first.judge([_alone(first, rounds.count, sum(rounds.steps))], split)
+    workers = [Trainee(job, seed, settings["lr"], rank, len(rounds.steps)) for rank in range(len(rounds.steps))]
+    if method in ("postlocal", "paced"):
+        return first.judge([_local_sgd(workers, rounds)], split)
+    return first.judge(_diloco(workers, rounds, settings, Codec("int4") if method != "torchft" else None), split)
+
+
+def _with_a_center(workers: Sequence[Trainee], scenario: Scenario, time: float) -> Tensor:
+    """The center as it is when the time is up."""
+    seconds, durations = time * STEP_SECONDS, [STEP_SECONDS / speed for speed in scenario.speeds]
+    link = scenario.bytes_per_second(workers[0].layout.size) or math.inf
+    network = Network(link, scenario.round_trip * STEP_SECONDS, scenario.shares_center_link, STEP_SECONDS)
+    clients = [VirtualClient(network, w.name, duration) for w, duration in zip(workers, durations, strict=True)]
+    for worker, client in zip(workers, clients, strict=True):
+        worker.couple(server=client)
+        worker.optimizer.join()
+    network.is_clock_running, ends = True, list(durations)
+    while (now := min(ends)) <= seconds:
+        rank = ends.index(now)
+        network.run(until=now)
+        network.now = now
+        workers[rank].train((now - durations[rank] / 2) / seconds)
+        if workers[rank].counts.steps % round(1 / durations[rank]) == 0:
+            clients[rank].report_soon()
+        ends[rank] += durations[rank] + clients[rank].lost_seconds
+        clients[rank].lost_seconds = 0.0
+    network.run(until=seconds)
+    return network.weights()
+
+
+def _alone(trainee: Trainee, steps: int, batches: float) -> Tensor:
+    for step in range(steps):
+        trainee.train((step + 0.5) / steps, int((step + 1) * batches) - int(step * batches))
+    return trainee.weights()
+
+
+def _compress_like_powersgd(trainee: Trainee, rank: int) -> None:
+    """It is linear, so compressing the workers' mean gradient is the same as compressing each one's."""
+    matrices = [parameter for parameter in trainee.layout.tensors if is_compressed(parameter, rank)]
+    errors, rights = [torch.zeros_like(m) for m in matrices], [torch.randn(m.shape[1], rank) for m in matrices]
+    clip = trainee._shape_gradients
+
+    def compress_and_clip(step: int) -> Tensor:
+        for matrix, error, right in zip(matrices, errors, rights, strict=True) if step >= 2 else ():
+            left = torch.linalg.qr(error.add_(matrix.grad) @ right).Q
+            error.sub_(matrix.grad.copy_(left @ right.copy_(error.T @ left).T))
+        return clip(step)
+
+    trainee._shape_gradients = compress_and_clip
+
+
+def _local_sgd(workers: Sequence[Trainee], rounds: Rounds) -> Tensor:
+    for number in range(rounds.count):
+        for worker, steps in zip(workers, rounds.steps, strict=True):
+            for step in range(steps):
+                worker.train((number + (step + 0.5) / steps) / rounds.count)
+        mean = sum(steps * w.weights() for w, steps in zip(workers, rounds.steps, strict=True)) / sum(rounds.steps)
+        for worker in workers:
+            worker.layout.assign(mean)
+    return mean
+
+
+def _diloco(workers: Sequence[Trainee], rounds: Rounds, settings: Settings, codec: Codec | None) -> list[Tensor]:
+    """Returns the shared weights, and the first worker's own."""
+
+    def rounded(values: Tensor) -> Tensor:
+        return codec.decode(codec.encode_(values), values) if codec else values
+
+    groups = [group_parameters(worker.layout.tensors) for worker in workers]
+    outers, steps = [OuterStep(group, settings) for group in groups[0]], rounds.steps[0]
+    for number in range(rounds.count):
+        outer, fragments = outers[number % FRAGMENTS], [own[number % FRAGMENTS] for own in groups]
+        for step in range(steps):
+            for worker in workers:
+                worker.train((number + (step + 0.5) / steps) / rounds.count)
+            if step + 1 == steps - rounds.delay:
+                mean = rounded(sum(rounded(outer.gradient(fragment)) for fragment in fragments)) / len(workers)
+        outer.step(mean)
+        for fragment in fragments:
+            outer.merge_into(fragment)
+    return [torch.cat([outer.shared for outer in outers]), workers[0].weights()]
