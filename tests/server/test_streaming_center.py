@@ -56,14 +56,16 @@ def test_shares_follow_the_work_and_a_dead_or_stalled_worker_counts_for_little()
         for member in working:
             member.last_step = now
         for member in working:
-            shares.weigh(member, members, m.Work(member.steps_per_second, 1.0, None), 0, 1.0, now)
+            shares.weigh(member, members, m.Work(member.steps_per_second, 1.0, None, 20 * now), 0, 1.0, now)
         return [member.share for member in working]
 
     period(1, members)
     assert period(2, members) == pytest.approx([20 / 55, 20 / 55, 10 / 55, 5 / 55])
+    assert members[0].momentum == 0
+    period(20, members), period(21, members)
     assert members[0].momentum == pytest.approx(0.83, abs=0.01)
-    assert [period(now, members[1:]) for now in range(4, 24)][-1] == pytest.approx([20 / 35, 10 / 35, 5 / 35])
-    assert period(24, members[:1])[0] < 0.06
+    assert [period(now, members[1:]) for now in range(24, 44)][-1] == pytest.approx([20 / 35, 10 / 35, 5 / 35])
+    assert period(44, members[:1])[0] < 0.06
 
 
 def test_a_fetch_is_held_for_a_comparable_worker_that_is_just_behind_and_for_no_other():
@@ -75,6 +77,15 @@ def test_a_fetch_is_held_for_a_comparable_worker_that_is_just_behind_and_for_no_
     assert awaits() and awaits(reached=80) and awaits(steps_per_second=5)
     ahead, silent, slow = [{"reached": 30}, {"reached": 50}], [{"pushed_at": 8}, {"ended": "left"}], [{"period": 2}]
     assert not any(awaits(**case) for case in [*ahead, *silent, *slow, {"steps_per_second": 2}])
+
+
+def test_nobody_waits_for_a_worker_that_is_far_slower_than_the_fastest():
+    def member(name, speed, reached):
+        return Member(name, "", 1, 0, 0, 0, 0, steps_per_second=speed, period=1.0, last_push=(9.9, reached))
+
+    fast, middling, slow = member("a", 20, 30), member("b", 10, 30), member("c", 5, 20)
+    assert awaits_others(middling, [middling, slow], 30, 80, now=10)
+    assert not awaits_others(middling, [fast, middling, slow], 30, 80, now=10)
 
 
 @pytest.fixture

@@ -4,10 +4,12 @@ import logging
 import statistics
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, cast
 
 from easgd.core.flow import FlowControl, Throttle
 from easgd.core.fragments import Fragment
+from easgd.core.rule import streaming_alpha
 from easgd.exchange.base import Exchange, ExchangeContext, Round, StreamingExchange, Update
 from easgd.optim.delayed import DelayedStepper
 from easgd.optim.local import LocalStep
@@ -95,6 +97,12 @@ class StreamingStepper(DelayedStepper):
         for fragment in back if self._coupling.delay is None else ():
             self._collect_and_pull(fragment)
 
+    def _collect(self, fragment: Fragment, last: bool) -> Round | None:
+        if (collected := super()._collect(fragment, last)) is None or self._coupling.alpha:
+            return collected
+        delay = self._flow.delay if self._coupling.delay is None else self._coupling.delay
+        return replace(collected, rates=replace(collected.rates, alpha=streaming_alpha(delay)))
+
     def _send(self, update: Update, collected: Round, leaving: bool) -> None:
         fragment, step = update.fragment, self.state.step
         steps, self._sent_at[fragment] = step - self._sent_at[fragment], step
@@ -156,7 +164,8 @@ class StreamingStepper(DelayedStepper):
             f"pulls after {self._coupling.delay} steps, as given"
             if self._coupling.delay is not None
             else f"pulls on arrival, after {self._flow.delay:.1f} steps",
+            f"alpha={rates.alpha:.2f}, {reason(self._coupling.alpha, 'for that delay')}",
             f"a share of {self.exchange.share:.0%}, for its part of the work of {rates.workers} worker(s)",
-            f"center_momentum={self.exchange.momentum:.2f}, {reason(has_momentum, 'for how evenly they share it')}",
+            f"center_momentum={self.exchange.momentum:.2f}, {reason(has_momentum, 'for how evenly they share it, and the steps so far')}",
         ]
         logger.info("Streaming at step %d: %s", self.state.step, "; ".join(choices))

@@ -192,6 +192,8 @@ class Work(Struct, frozen=True, array_like=True):
     beta: Annotated[float, Meta(gt=0, lt=2)]
     momentum: Annotated[float, Meta(ge=0, le=2)] | None
     """None follows the workers' shares."""
+    age: Count = 0
+    """All the steps that this worker has taken."""
 
 
 class Push(MemberRequest, frozen=True):

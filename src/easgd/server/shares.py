@@ -16,6 +16,8 @@ class Shares:
     def __init__(self) -> None:
         self.total = 0.0
         """The steps in all updates so far. A part of the model counts in proportion."""
+        self._age = 0
+        """The most steps that any worker has taken."""
 
     def weigh(
         self, member: Member, everyone: Iterable[Member], work: Work, offset: int, part: float, now: float
@@ -38,7 +40,10 @@ class Shares:
         ]
         share = 1 / sum(speeds)
         period = torch.tensor(work.steps * max(speeds))  # in the fastest one's steps
-        momentum, decay = streaming_momentum(share * torch.tensor(speeds), period, work.momentum)
+        self._age = max(self._age, work.age)
+        momentum, decay = streaming_momentum(
+            share * torch.tensor(speeds), period, torch.tensor(self._age), work.momentum
+        )
         if len(speeds) > 1 or not work.steps:  # a worker that stood still while others went on has done less
             share = min(share, SLACK * work.steps / max(self.total - total_then, 1e-9))
         member.share, member.momentum = share, float(momentum)

@@ -48,6 +48,7 @@ class AllReduceExchange:
     and not when it happens to end, so they all take the same decisions at the same steps."""
 
     is_urgent, others_training = False, 0
+    _note_count = NOTES
 
     def __init__(self, context: ExchangeContext, ranks: RankGroup, center: Tensor, device: torch.device) -> None:
         self._context, self._ranks, self._center, self._device = context, ranks, center, device
@@ -131,12 +132,12 @@ class AllReduceExchange:
     def send(self, update: Update, *, leaving: bool = False, is_filler: bool = False) -> None:
         fragment, device = update.fragment, self._device
         reducer, buffer = self._reducers[fragment.index], self._buffers.pop(fragment.index)
-        notes = self._context.empty(self._ranks.size * NOTES, CPU).view(-1, NOTES)
+        notes = self._context.empty(self._ranks.size * self._note_count, CPU).view(-1, self._note_count)
         figures = self._figures(update, leaving)
 
         def move_center() -> None:
             update.prepare()
-            own = torch.empty(NOTES, dtype=notes.dtype, device=device)
+            own = torch.empty(self._note_count, dtype=notes.dtype, device=device)
             own[DISTANCE : DISTANCE + 1].copy_(update.distance, non_blocking=True)
             for column, figure in figures.items():  # a tensor made from a list would wait for the device
                 own[column].fill_(figure)

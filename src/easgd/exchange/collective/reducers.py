@@ -16,9 +16,9 @@ from easgd.core.fragments import tiles
 from easgd.exchange.collective.group import RankGroup
 
 NOTES = 4
-# What each rank tells the others with its gap. The streaming rule has other uses for the last two.
+# What each rank tells the others with its gap. The streaming rule has other uses for the last two, and a fifth.
 DISTANCE, IS_TRAINING, STEP_SECONDS, TRANSFER_SECONDS = range(NOTES)
-WORK, WISH = STEP_SECONDS, TRANSFER_SECONDS
+WORK, WISH, AGE = STEP_SECONDS, TRANSFER_SECONDS, NOTES
 
 
 class Reducer(Protocol):
@@ -111,6 +111,7 @@ class WeightedReducer(EncodedReducer):
     ) -> None:
         super().__init__(ranks, center, 1.0, tile, codec, shard.remainder)
         self._coupling, self._average = coupling, shard.average
+        self.bytes_sent = 2 * (ranks.size - 1) * (self._shard_bytes + 4 * (AGE + 1))
 
     def move_center(self, buffer: Tensor, own_notes: Tensor) -> Tensor:
         ranks, size = self._ranks, self._shard_bytes
@@ -136,7 +137,7 @@ def weigh(notes: Tensor, coupling: rule.StreamingCoupling) -> tuple[Tensor, Tens
     distances = notes[:, DISTANCE]
     work = notes[:, WORK] * (distances.isfinite() & (distances >= 0))
     shares = work / work.sum().clamp(min=torch.finfo(work.dtype).tiny)
-    momentum, decay = rule.streaming_momentum(shares, work.max(), coupling.momentum)
+    momentum, decay = rule.streaming_momentum(shares, work.max(), notes[:, AGE].max(), coupling.momentum)
     return shares, (work * notes[:, IS_TRAINING]).any() * momentum, decay
 
 

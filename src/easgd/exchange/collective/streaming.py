@@ -14,7 +14,7 @@ from easgd.core.flow import WIRES
 from easgd.core.fragments import Fragment
 from easgd.exchange.base import Update
 from easgd.exchange.collective.allreduce import AllReduceExchange
-from easgd.exchange.collective.reducers import IS_TRAINING, WISH, WORK, Reducer, Shard, WeightedReducer, weigh
+from easgd.exchange.collective.reducers import AGE, IS_TRAINING, WISH, WORK, Reducer, Shard, WeightedReducer, weigh
 from easgd.util.errors import ExchangeError
 
 _WIRE_OF = {bits: wire for wire, bits in BITS.items()}
@@ -24,7 +24,7 @@ class StreamingAllReduce(AllReduceExchange):
     wish: Wire
     share = momentum = 0.0
     patience = 0.0
-    _is_finishing = False
+    _is_finishing, _note_count = False, AGE + 1
 
     def _build_reducers(self) -> list[Reducer]:
         state, codec = self._context.state, self._context.options.codec
@@ -67,7 +67,8 @@ class StreamingAllReduce(AllReduceExchange):
 
     def _figures(self, update: Update, leaving: bool) -> dict[int, float]:
         self._sent_at[update.fragment] = time.monotonic()
-        return {IS_TRAINING: not self._is_finishing, WORK: update.work, WISH: BITS[self.wish]}
+        age = self._context.state.step
+        return {IS_TRAINING: not self._is_finishing, WORK: update.work, WISH: BITS[self.wish], AGE: age}
 
     def _read_notes(self, fragment: Fragment, notes: Tensor) -> None:
         is_given = self._context.options.codec or self._ranks.size > 1
