@@ -3,12 +3,13 @@
 import argparse
 import shutil
 
-from benchmarks.faults import chaos, churn, load, simulated, slow_links
+from benchmarks.faults import chaos, churn, joining, load, simulated, slow_links
 from benchmarks.lab import REPOSITORY, isolate, keep_figures
 
 PARTS = {
     "churn": churn.run,
     "slow_links": slow_links.run,
+    "joining": joining.run,
     "chaos": chaos.run,
     "simulated": simulated.run,
     "load": load.run,

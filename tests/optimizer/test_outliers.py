@@ -41,7 +41,8 @@ def one_bad_batch(rank):
         bowl = Bowl(**settings).step(at).step(spike=1e5 * rank)
         worst = max(bowl.step().error() for _ in range(30))
         bowl.optimizer.finish()
-        results.append((worst, [warning.split(" made an update")[0] for warning in warnings]))
+        named = [warning.split(" made an update")[0] for warning in warnings if "tau=auto" not in warning]
+        results.append((worst, named))  # a busy machine also brings advice on tau
         warnings.clear()
     return results
 

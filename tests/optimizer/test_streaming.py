@@ -10,6 +10,7 @@ from torch import nn
 
 import easgd
 from easgd.core.flow import MAX_RESTING_PERIOD, OVERHEAD, FlowControl, Throttle
+from easgd.core.streaming_rule import CenterMomentum, lead_steps_for, shares_of
 from support.models import flat, heard_warnings, mlp, poisoned, take_steps
 from support.processes import run_ranks, start_ranks
 from support.toy import die
@@ -104,7 +105,8 @@ def test_an_update_weighs_as_much_as_the_work_in_it():
 def train_with_all_fixed(rank):
     def run(pause, resume_at=None):
         def build():
-            options = {"tau": 6, "delay": 2, "wire": "int2", "fragments": 3, "model": (model := mlp())}
+            options = {"tau": 6, "delay": 2, "wire": "int2", "fragments": 3, "center_momentum": 0.5}
+            options["model"] = model = mlp()
             return model, easgd.ElasticOptimizer(torch.optim.Adam(model.parameters()), rule="streaming", **options)
 
         model, optimizer = build()
@@ -124,6 +126,65 @@ def train_with_all_fixed(rank):
 def test_with_everything_fixed_it_repeats_bit_for_bit_also_through_a_resume():
     for first, slower, resumed in run_ranks(3, train_with_all_fixed):
         assert torch.equal(first, slower) and torch.equal(first, resumed)
+
+
+def test_one_long_period_is_not_repeated_by_the_short_ones_after_it():
+    average, total = torch.zeros(1), 0.0
+    for steps, move in [(200, 1.0)] + [(1, 0.0)] * 300:
+        momentum = CenterMomentum.choose(torch.full((4,), 0.25), torch.tensor(steps), torch.tensor(1000), None)
+        momentum.add_(moved := torch.tensor([move]), average)
+        total += float(moved)
+    assert 1 < total < 1.35
+
+
+def test_over_a_long_period_the_center_first_follows_the_fastest_worker():
+    def shares(periods, age, work=(0.5, 0.95, 1.0), step_seconds=0.1):
+        leads = [lead_steps_for(period, step_seconds) for period in periods]
+        return shares_of(torch.tensor(work), torch.tensor(leads), torch.tensor(age)).tolist()
+
+    by_work, slow = pytest.approx([0.5 / 2.45, 0.95 / 2.45, 1 / 2.45]), [100, 200, 200]
+    assert shares(slow, 1000)[1] > 0.95 and sum(shares(slow, 3000)) == pytest.approx(1)
+    assert shares(slow, 5000) == shares([5, 10, 10], 0) == shares([100, 200, 10], 0) == by_work
+    assert shares(slow, 0, step_seconds=0.001) == by_work and shares(slow, 0, work=(0.0, 0.0, 0.0)) == [0, 0, 0]
+
+
+def meet_after_each_epoch(rank):
+    """The slow rank's epoch outlasts the timeout, and so would a fast rank's wait in a plain barrier."""
+    (point, optimizer), centers = walker(wire="float32", center_momentum=0, fragments=3, timeout=5), []
+    for steps in (60, 0, 3, 1):
+        for _ in range(steps):
+            point.grad = -direction(0)
+            time.sleep(0.1 * rank)
+            optimizer.step()
+        optimizer.synchronize()
+        dist.barrier()
+        centers.append(flat(optimizer.center()))
+    optimizer.finish()
+    return torch.stack(centers)
+
+
+def test_unlike_ranks_go_on_exchanging_until_all_have_come_and_then_hold_one_center():
+    fast, slow = run_ranks(2, meet_after_each_epoch)
+    assert torch.equal(fast, slow)
+    torch.testing.assert_close(fast[3] - fast[2], direction(0), rtol=0, atol=0.05)
+
+
+def save_at_the_same_step(rank):
+    point, optimizer = walker(wire="float32")
+    point.grad = -direction(0)
+    optimizer.step()
+    state = optimizer.state_dict()
+    if rank:  # as if it had come to that step ten exchanges later
+        state["elastic"]["health"]["exchanges"] += 10
+        state["elastic"]["center"] = {name: value + 100 for name, value in state["elastic"]["center"].items()}
+        point.detach().add_(100)
+    optimizer.load_state_dict(state)
+    optimizer.finish()
+    return flat(optimizer.center())
+
+
+def test_states_of_one_step_but_of_different_times_resume_from_the_newest_center():
+    assert all(center.min() > 90 for center in run_ranks(2, save_at_the_same_step))
 
 
 def train_while_the_other_stands_still(rank):

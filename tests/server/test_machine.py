@@ -221,7 +221,7 @@ def test_another_model_or_data_set_is_refused_with_the_difference_named(change, 
 def test_another_protocol_version_is_named_on_both_sides():
     reply, _ = m.decode_reply(World().center.handle([b"easgd/7 {}"], 0))
     assert "version is 3 in the center but 7 in the worker" in reply.reason
-    with pytest.raises(m.ProtocolError, match="2 in this worker but 7 in the center"):
+    with pytest.raises(m.ProtocolError, match="3 in this worker but 7 in the center"):
         m.decode_reply([b"easgd/7 {}"])
 
 

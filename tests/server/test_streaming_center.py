@@ -71,12 +71,14 @@ def test_shares_follow_the_work_and_a_dead_or_stalled_worker_counts_for_little()
 def test_a_fetch_is_held_for_a_comparable_worker_that_is_just_behind_and_for_no_other():
     def awaits(reached=20, pushed_at=9.9, period=1.0, steps_per_second=10, **fields):
         member, other = (Member(name, "", 1, 0, 0, 0, 0, steps_per_second=10, period=1.0) for name in "ab")
+        member.last_push = 9.9, 30
         vars(other).update(last_push=(pushed_at, reached), period=period, steps_per_second=steps_per_second, **fields)
         return awaits_others(member, [member, other], 30, 80, now=10)
 
     assert awaits() and awaits(reached=80) and awaits(steps_per_second=5)
-    ahead, silent, slow = [{"reached": 30}, {"reached": 50}], [{"pushed_at": 8}, {"ended": "left"}], [{"period": 2}]
-    assert not any(awaits(**case) for case in [*ahead, *silent, *slow, {"steps_per_second": 2}])
+    ahead, silent = [{"reached": 30}, {"reached": 50}], [{"pushed_at": 8}, {"ended": "left"}]
+    for case in [*ahead, *silent, {"period": 2}, {"steps_per_second": 2}]:
+        assert not awaits(**case), case
 
 
 def test_nobody_waits_for_a_worker_that_is_far_slower_than_the_fastest():
@@ -118,10 +120,10 @@ def test_a_lone_worker_loses_nothing_to_rounding_or_to_cut_connections(center, o
             step_until(optimizer, lambda cuts=cuts: proxy.cuts == cuts)
             take_periods(optimizer, 3)
         expected = walker(center.address)[0].detach() - 0.01 * optimizer.state_dict()["elastic"]["step"] * point.grad
+        point.grad.zero_()
+        take_periods(optimizer, 12)  # or the last update, which no other corrects, would depend on the clock
         optimizer.finish()
-    torch.testing.assert_close(
-        flat(optimizer.center()), expected, rtol=1e-4, atol=2e-3 if "rule" not in options else 0.02
-    )
+    torch.testing.assert_close(flat(optimizer.center()), expected, rtol=1e-4, atol=2e-3)
 
 
 def test_joining_looking_and_leaving_cost_a_quarter_of_a_copy_on_a_slow_link(center):

@@ -35,9 +35,17 @@ class Codec:
     def __init__(self, wire: Wire) -> None:
         if wire not in get_args(Wire):
             raise UsageError(f"wire={wire!r} must be one of {', '.join(BITS)} or auto, or unset for the rule's default")
-        self.wire, self.bits = wire, BITS[wire]
-        self._level_bytes = BLOCK * self.bits // 8
+        self.wire = wire
         self._block_bytes = self._level_bytes + 4 * (wire not in _FLOATS)
+
+    # These are not stored, so that an optimizer which an earlier release pickled has them too.
+    @property
+    def bits(self) -> int:
+        return BITS[self.wire]
+
+    @property
+    def _level_bytes(self) -> int:
+        return BLOCK * self.bits // 8
 
     def bytes_for(self, values: int) -> int:
         return -(-values // BLOCK) * self._block_bytes

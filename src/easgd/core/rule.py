@@ -10,10 +10,7 @@ The delayed rule differs in its exchange, which follows the local step. With s_i
     m = center_momentum m + mean_i (s_i - c)        c += beta (mean_i (s_i - c) + center_momentum m)
     `delay` steps later:   x_i -= alpha (s_i - c)
 
-The streaming rule is the delayed one with alpha near 1 and a mean in which each worker has its share w_i of all the steps.
-Its momentum is an average over a number of steps, however long a period is:
-
-    g = sum_i w_i (s_i - c)        m = decay m + (1 - decay) g        c += beta (g + center_momentum m)
+`streaming_rule.py` has what the streaming rule adds to that.
 
 What travels is the gap x_i - c. Each side applies its own rate as it adds, which saves a pass over memory.
 """
@@ -33,8 +30,6 @@ Rule = Literal["elastic", "delayed", "streaming"]
 Momentum = float | Literal["auto"]
 DEFAULT_BETA = 0.9
 DEFAULT_DELAYED_ALPHA = 0.5
-MOMENTUM_STEPS, MAX_STREAMING_MOMENTUM, MOMENTUM_WARMUP = 60, 1.2, 200
-FULL_PULL_DELAY, HALF_PULL_DELAY = 6, 30
 EXPLOSION = 1e4
 # How many of float32's last bits each 16-bit type lacks.
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
@@ -149,27 +144,6 @@ class StreamingCoupling(DelayedCoupling):
     synchronous_rates = asynchronous_rates = rates
 
 
-def streaming_alpha(delay: float) -> float:
-    """While a pull is on its way, the worker's own steps undo some of the same gap. A late, full pull overshoots."""
-    lateness = (delay - FULL_PULL_DELAY) / (HALF_PULL_DELAY - FULL_PULL_DELAY)
-    return 1 - (1 - DEFAULT_DELAYED_ALPHA) * min(1.0, max(0.0, lateness))
-
-
-def streaming_momentum(shares: Tensor, steps: Tensor, age: Tensor, given: float | None) -> tuple[Tensor, Tensor]:
-    """The momentum and its decay, for workers with those shares. `steps` is the period, and `age` the run so far.
-
-    A mean keeps only sum w_i^2 of one worker's variance, and so bears a longer step; one worker alone gets none. A
-    higher beta would lengthen the step too, but would overshoot where the loss is steep. An average lengthens only
-    what keeps its direction. Over a long period it averages little, so it gets no more weight than Nesterov's would.
-    It begins only after the first steps, in which all workers agree and a longer step can spoil a transformer for good.
-    """
-    decay = (-steps.clamp(min=1) / MOMENTUM_STEPS).exp()
-    if given is not None:
-        return decay.new_full((), given), decay
-    momentum = torch.minimum(MAX_STREAMING_MOMENTUM * (1 - shares.square().sum()), decay / (1 - decay))
-    return momentum * (age / MOMENTUM_WARMUP - 1).clamp(0, 1), decay
-
-
 def choose_coupling(
     rule: str,
     tau: int | str,
@@ -270,14 +244,6 @@ def add_center_momentum_(gap: Tensor, center: Tensor, trail: Tensor, momentum: f
     addition = velocity.mul_(momentum**2).add_(gap, alpha=momentum)
     gap.add_(addition)
     return addition
-
-
-def add_streaming_momentum_(
-    move: Tensor, average: Tensor, momentum: float | Tensor, decay: float | Tensor, share: float = 1.0
-) -> None:
-    """m = decay m + (1 - decay) g, then g += momentum m. A `move` that is one worker's share of g does that share."""
-    average.mul_(1 - share * (1 - decay)).add_(move * (1 - decay))
-    move.add_(average * (momentum * share))
 
 
 def momentum_step_(

@@ -128,7 +128,8 @@ class Update:
     prepare: Callable[[], None] = lambda: None
     """Arithmetic that the stepper leaves to the background, which calls this before it reads `data` and `distance`."""
     work: float = 0.0
-    """Under the streaming rule, the steps in it."""
+    lead_steps: float = 0.0
+    """Under the streaming rule, the steps in it, and for how long its link would have the center follow one worker."""
 
 
 class Exchange(Protocol):

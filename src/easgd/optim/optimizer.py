@@ -181,6 +181,21 @@ class ElasticOptimizer(Optimizer):
         self._others_training = running.exchange.others_training
         self._running, self._final_layout, self._finished = None, layout, True
 
+    def synchronize(self) -> None:
+        """Call it on every rank before a barrier, an evaluation or a checkpoint that the ranks make together.
+
+        Streaming ranks of an all-reduce each go at their own speed. This keeps exchanging until all have come, and
+        leaves them with one center that holds all their steps. In any other setting it has nothing to do.
+        """
+        self._synchronize(sends_all=True)
+
+    def _synchronize(self, sends_all: bool) -> None:
+        self._require_own_weights("synchronize")
+        if self._options.follows_link and not (self._finished or self._options.has_server):
+            running = self._running or self._start()
+            assert isinstance(running, StreamingStepper)
+            running.synchronize(sends_all)
+
     def center(self) -> list[Tensor]:
         """Copies of the center after every exchange begun so far, one for each parameter in order.
 

@@ -9,8 +9,9 @@ from typing import Any, cast
 
 from easgd.core.flow import FlowControl, Throttle
 from easgd.core.fragments import Fragment
-from easgd.core.rule import streaming_alpha
+from easgd.core.streaming_rule import MAX_LEAD_PERIODS, alpha_for, lead_steps_for
 from easgd.exchange.base import Exchange, ExchangeContext, Round, StreamingExchange, Update
+from easgd.exchange.collective.streaming import StreamingAllReduce
 from easgd.optim.delayed import DelayedStepper
 from easgd.optim.local import LocalStep
 
@@ -32,15 +33,21 @@ class StreamingStepper(DelayedStepper):
         self._flow = FlowControl(count, codec.wire if codec else None)
         self._throttle = Throttle(count, context.counters.exchange_seconds)
         self._in_flight: deque[Fragment] = deque()
-        # A loaded state may hold progress that has not been sent.
-        self._sent_at = dict.fromkeys(context.fragments, max(0, self.state.step - 1))
-        self._work = dict.fromkeys(context.fragments, 0.0)
-        self.sent = 0
-        """Fragments, since this stepper was built."""
+        self._sent_at = {fragment: self._last_turn(fragment) for fragment in context.fragments}
+        self._work: dict[Fragment, float] = {f: min(at, self.schedule.tau) for f, at in self._sent_at.items()}
+        """The steps in each fragment's last update that had any."""
+        self._sent, self._lead_steps = 0, 0.0
         self._periods: deque[int] = deque(maxlen=5)
         self._report_at, self._reported, self._has_warned = FIRST_REPORT_PERIODS * count, ("", 0.0, 0), False
         self._wire = self.exchange.wish = self._flow.wire
         self._loaded_pulls = [f for f in context.fragments if f.start in self.state.delayed.pull_at]
+
+    def _last_turn(self, fragment: Fragment) -> int:
+        """Before the state was loaded. If the clock decided that, it is unknown, but some progress may be unsent."""
+        step = self.state.step
+        if self.context.options.follows_link:
+            return max(0, step - 1)
+        return max(0, step + 1 + self.schedule.steps_left(fragment.index, step + 1) - self.schedule.tau)
 
     def exchange_all(self, last: bool = False) -> None:
         self.layout.refresh()
@@ -51,14 +58,25 @@ class StreamingStepper(DelayedStepper):
             self._exchange(fragment, last=False, leaving=False)
         super().exchange_all(last)
 
-    def catch_up(self, sent: int) -> None:
-        """Send fragments until that many have gone, and wait for all. Ranks that do so hold the same center."""
+    def synchronize(self, sends_all: bool) -> None:
+        """Go on exchanging, a fragment at a time, until one finds every rank here. So all end on the same one."""
+        exchange = self.exchange
+        assert isinstance(exchange, StreamingAllReduce)
         self.layout.refresh()
-        while self.sent < sent:
+        self._wait_for_all()
+        exchange.is_waiting, exchange.were_all_waiting = True, False
+        while not exchange.were_all_waiting:
             self._exchange(self.context.fragments[self.schedule.next], last=False, leaving=False)
+            self._wait_for_all()
+        exchange.is_waiting = False
+        if sends_all:
+            self.exchange_all()
+            self._wait_for_all()
+        self._watch.note_own_move()
+
+    def _wait_for_all(self) -> None:
         while self._in_flight:
             self._collect_and_pull(self._in_flight.popleft())
-        self._watch.note_own_move()
 
     def _step(self, local_step: Callable[[], Any]) -> Any:
         def step_and_pull() -> Any:
@@ -74,12 +92,12 @@ class StreamingStepper(DelayedStepper):
         while self._throttle.allows(self.context.counters.exchange_seconds) and self._flow.has_room(
             len(self._in_flight)
         ):
-            fragment, sent = self.context.fragments[self.schedule.next], self.sent
+            fragment, sent = self.context.fragments[self.schedule.next], self._sent
             if not self.exchange.is_back(fragment):  # after a new join, each must be fetched again
                 break
             self._throttle.note_sent()
             self._exchange(fragment, last=False, leaving=False)
-            if self.sent == sent:  # the center is out of reach
+            if self._sent == sent:  # the center is out of reach
                 break
         return loss
 
@@ -101,11 +119,14 @@ class StreamingStepper(DelayedStepper):
         if (collected := super()._collect(fragment, last)) is None or self._coupling.alpha:
             return collected
         delay = self._flow.delay if self._coupling.delay is None else self._coupling.delay
-        return replace(collected, rates=replace(collected.rates, alpha=streaming_alpha(delay)))
+        return replace(collected, rates=replace(collected.rates, alpha=alpha_for(delay)))
 
     def _send(self, update: Update, collected: Round, leaving: bool) -> None:
         fragment, step = update.fragment, self.state.step
         steps, self._sent_at[fragment] = step - self._sent_at[fragment], step
+        if self.context.options.follows_link:  # the last update is short, though the link is no faster
+            period = max(steps, self._work[fragment])
+            update.lead_steps = self._lead_steps = lead_steps_for(period, self.context.stopwatch.step_seconds)
         self._work[fragment] = steps or self._work[fragment]
         update.work = steps or LEFTOVER_WORK * self._work[fragment]
         super()._send(update, collected, leaving)
@@ -113,8 +134,8 @@ class StreamingStepper(DelayedStepper):
             self._in_flight.remove(fragment)
             self._flow.note_back(step - steps, step + steps)
         self._in_flight.append(fragment)
-        self.sent, self._wire = self.sent + 1, update.codec.wire if update.codec else "float32"
-        if fragment.index == 0 and steps and self.sent > len(self._sent_at):
+        self._sent, self._wire = self._sent + 1, update.codec.wire if update.codec else "float32"
+        if fragment.index == 0 and steps and self._sent > len(self._sent_at):
             self._periods.append(steps)
             self.state.pace.tau = statistics.median_low(self._periods)
             self._report()
@@ -140,16 +161,16 @@ class StreamingStepper(DelayedStepper):
         if is_slow and len(self._periods) > 1 and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "The link is too slow to help much: a period lasts %d steps. Unless the run is at least %s steps long, "
-                "the fastest machine alone may do as well. Train fewer weights, or do more in a step (accumulate).",
+                "The link is too slow to help much: a period lasts %d steps. In a run of under %s steps, the fastest "
+                "machine alone will do about as well. Train fewer weights, or do more in a step (accumulate).",
                 tau,
-                f"{20 * tau:,}",
+                f"{2 * MAX_LEAD_PERIODS * tau:,.0f}",
             )
         wire, period, workers = self._reported
         is_same = (wire, workers) == (self._wire, rates.workers) and period / 2 <= tau <= 2 * period
-        if self.sent < self._report_at or is_same:
+        if self._sent < self._report_at or is_same:
             return
-        self._report_at, self._reported = 2 * self.sent, (self._wire, tau, rates.workers)
+        self._report_at, self._reported = 2 * self._sent, (self._wire, tau, rates.workers)
 
         def reason(is_given: object, why: str) -> str:
             return "as given" if is_given else why
@@ -157,6 +178,9 @@ class StreamingStepper(DelayedStepper):
         is_link_full = self._flow.window < count and self._flow.window * tau <= 1.25 * count * self._flow.delay
         limit = "what the link needs" if is_link_full else "as short as the arithmetic and the latency allow"
         has_momentum = self.context.streaming_coupling.momentum is not None
+        sharing = f"for its part of the work of {rates.workers} worker(s)"
+        if rates.workers > 1 and self.state.step < 2 * self._lead_steps:
+            sharing = f"as so long a period favours the fastest worker until step {2 * self._lead_steps:,.0f}"
         choices = [
             f"{count} fragment(s), {reason(options.fragments != 'auto', 'by the size of the model')}",
             f"{self._wire}, {reason(options.codec, 'the finest that holds no pull up')}",
@@ -165,7 +189,7 @@ class StreamingStepper(DelayedStepper):
             if self._coupling.delay is not None
             else f"pulls on arrival, after {self._flow.delay:.1f} steps",
             f"alpha={rates.alpha:.2f}, {reason(self._coupling.alpha, 'for that delay')}",
-            f"a share of {self.exchange.share:.0%}, for its part of the work of {rates.workers} worker(s)",
-            f"center_momentum={self.exchange.momentum:.2f}, {reason(has_momentum, 'for how evenly they share it, and the steps so far')}",
+            f"a share of {self.exchange.share:.0%}, {sharing}",
+            f"center_momentum={self.exchange.momentum:.2f}, {reason(has_momentum, 'for the shares and steps so far')}",
         ]
         logger.info("Streaming at step %d: %s", self.state.step, "; ".join(choices))

@@ -194,6 +194,7 @@ class Work(Struct, frozen=True, array_like=True):
     """None follows the workers' shares."""
     age: Count = 0
     """All the steps that this worker has taken."""
+    lead_steps: Amount = 0.0
 
 
 class Push(MemberRequest, frozen=True):

@@ -314,11 +314,11 @@ class Center:
         rate = push.rate
         if push.work:
             part, member.last_push = len(target) / len(self._values), (now, span.stop)
-            decay = self._shares.weigh(member, self.members, push.work, span.start, part, now)
+            momentum = self._shares.weigh(member, self.members, push.work, span.start, part, now)
             if len(self._average) != len(self._values):
                 self._average = torch.zeros_like(self._values)
             gap = gap * member.share
-            rule.add_streaming_momentum_(gap, self._average[span], member.momentum, decay, member.share)
+            momentum.add_(gap, self._average[span], member.share)
             rate, norm = push.work.beta, math.sqrt(gap.dot(gap))
         rule.move_center_(target, gap, rate)
         member.next_push += 1

@@ -30,7 +30,7 @@ class Limits:
     """Seconds in which workers are there but the job gets nowhere, after which it ends with an error."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
     name: str
     instance: str
@@ -59,6 +59,7 @@ class Member:
     period: float = 0.0
     """In seconds, between its last two updates of one chunk."""
     held_since: float | None = None
+    lead_steps: float = 0.0
     share: float = 0.0
     momentum: float = 0.0
     waits_for_link: bool = False

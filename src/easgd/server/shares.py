@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from easgd.core.rule import streaming_momentum
+from easgd.core.streaming_rule import CenterMomentum, shares_of
 from easgd.protocol.messages import Work
 from easgd.server.members import TOGETHER_SECONDS, Member
 
@@ -21,8 +21,8 @@ class Shares:
 
     def weigh(
         self, member: Member, everyone: Iterable[Member], work: Work, offset: int, part: float, now: float
-    ) -> float:
-        """Sets the member's share and momentum for a chunk's update, and returns the decay.
+    ) -> CenterMomentum:
+        """Sets the member's share for a chunk's update, and returns the momentum that goes with it.
 
         `part` is the chunk's share of the model.
 
@@ -32,22 +32,20 @@ class Shares:
         since, total_then = member.pushed_at.get(offset, member.joined_at)
         self.total += work.steps * part
         member.pushed_at[offset], member.period = (now, self.total), now - since
-        own = member.steps_per_second
-        speeds = [1.0] + [
-            other.steps_per_second / own if own and other.steps_per_second else 1.0  # unknown at first
-            for other in everyone
-            if other is not member and _was_training(other, since)
-        ]
-        share = 1 / sum(speeds)
+        member.lead_steps, self._age = work.lead_steps, max(self._age, work.age)
+        training = [other for other in everyone if other is member or _was_training(other, since)]
+        training.sort(key=lambda other: other.name)  # so that the lead stays with one of them
+        own, age = member.steps_per_second, torch.tensor(self._age)
+        # Until a worker has reported its speed, it counts as an equal.
+        speeds = [other.steps_per_second / own if own and other.steps_per_second else 1.0 for other in training]
+        shares = shares_of(torch.tensor(speeds), torch.tensor([other.lead_steps for other in training]), age)
         period = torch.tensor(work.steps * max(speeds))  # in the fastest one's steps
-        self._age = max(self._age, work.age)
-        momentum, decay = streaming_momentum(
-            share * torch.tensor(speeds), period, torch.tensor(self._age), work.momentum
-        )
-        if len(speeds) > 1 or not work.steps:  # a worker that stood still while others went on has done less
-            share = min(share, SLACK * work.steps / max(self.total - total_then, 1e-9))
-        member.share, member.momentum = share, float(momentum)
-        return float(decay)
+        momentum = CenterMomentum.choose(shares, period, age, work.momentum)
+        member.share, member.momentum = float(shares[training.index(member)]), float(momentum.weight)
+        if len(training) > 1 or not work.steps:  # a worker that stood still while others went on has done less
+            expected = (self.total - total_then) / sum(speeds)
+            member.share *= min(1.0, SLACK * work.steps / max(expected, 1e-9))
+        return momentum
 
 
 def _was_training(member: Member, since: float) -> bool:

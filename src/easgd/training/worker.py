@@ -19,10 +19,8 @@ from easgd.core.layout import Layout, named_parameters
 from easgd.core.manifest import manifest_of
 from easgd.core.rule import Coupling
 from easgd.exchange.client.exchange import ServerExchange
-from easgd.exchange.collective.group import RankGroup
 from easgd.optim.optimizer import ElasticOptimizer
 from easgd.optim.recorder import Recorder
-from easgd.optim.streaming import StreamingStepper
 from easgd.protocol.messages import Source
 from easgd.tasks import Split, Task
 from easgd.training.batches import BatchStream, derive_seed, to_device
@@ -78,12 +76,9 @@ class TrainerOptimizer(ElasticOptimizer):
     def follows_link(self) -> bool:
         return self._options.follows_link
 
-    def catch_up(self, ranks: RankGroup) -> None:
-        """A collective, after which all ranks hold the same center, although they exchange at their own times."""
-        if self.follows_link and not self._finished:
-            stepper = self._running or self._start()
-            assert isinstance(stepper, StreamingStepper)
-            stepper.catch_up(max(ranks.gather(stepper.sent, "catching up")))
+    def catch_up(self) -> None:
+        """`synchronize` without its last period, for which a job that has been told to stop may have no time."""
+        self._synchronize(sends_all=False)
 
     def download(self, source: Source, into: Tensor) -> Future[Any]:
         assert self._running and isinstance(self._running.exchange, ServerExchange)

@@ -94,7 +94,7 @@ class StreamingServerExchange(ServerExchange):
     def _weight(self, update: Update, rates: Rates) -> tuple[float, m.Work]:
         """The last round gets no momentum, since nothing would correct an overshoot."""
         momentum = 0.0 if self._is_last_round else self._context.streaming_coupling.momentum
-        return 1.0, m.Work(update.work, rates.beta, momentum, self._context.state.step)
+        return 1.0, m.Work(update.work, rates.beta, momentum, self._context.state.step, update.lead_steps)
 
     def _fetch_last(self) -> None:
         self._fetch(self._context.fragments, patiently=True, exact=self._is_last_exact)

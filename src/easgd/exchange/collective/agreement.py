@@ -85,8 +85,9 @@ def choose_device(ranks: RankGroup, own: torch.device) -> torch.device:
 def share_center(ranks: RankGroup, layout: Layout, center: Tensor, state: ElasticState, follows_link: bool) -> bool:
     """Give every rank one center: the loaded one if any rank loaded state, or else the first rank's.
 
-    Returns whether this rank is a newcomer, which loaded nothing and now has the others' step and pace.
-    If the period `follows_link`, states that were saved together may differ by the transfers that were under way.
+    Returns whether this rank must start from that center. One that loaded nothing also gets the others' step and pace.
+    If the period `follows_link`, states saved at the same time may differ by the transfers that were under way. States
+    saved at the same step may be many exchanges apart, and then the newest center holds the most work.
     """
     if ranks.size == 1:
         return False
@@ -101,10 +102,11 @@ def share_center(ranks: RankGroup, layout: Layout, center: Tensor, state: Elasti
         *ranks.gather([digest(center), saved, own], "agreeing on the center"), strict=True
     )
     loaded = [rank for rank in range(ranks.size) if states[rank]]
-    source = loaded[0] if loaded else 0
+    source = max(loaded, key=lambda rank: follows_link and states[rank]["exchanges"], default=0)
+    behind = [rank for rank in loaded if follows_link and states[rank]["exchanges"] + 2 < states[source]["exchanges"]]
     for rank in loaded:
-        apart = abs(states[rank]["exchanges"] - states[source]["exchanges"])
-        if saved_digests[rank] != saved_digests[source] and not (follows_link and apart <= 2):
+        may_differ = follows_link and (rank not in behind or states[rank]["step"] == states[source]["step"])
+        if saved_digests[rank] != saved_digests[source] and not may_differ:
             raise UsageError(
                 f"{ranks.name(source)} and {ranks.name(rank)} loaded optimizer states with different centers, from "
                 f"steps {states[source]['step']} and {states[rank]['step']}; load states saved at the same step"
@@ -113,7 +115,9 @@ def share_center(ranks: RankGroup, layout: Layout, center: Tensor, state: Elasti
         ranks.broadcast_(center, source)
     if loaded and not own:
         state.step, state.pace = states[source]["step"], Pace(**states[source]["pace"])
-    return bool(loaded) and not own
+    if ranks.rank in behind:
+        state.health.exchanges = states[source]["exchanges"]
+    return bool(loaded) and (not own or ranks.rank in behind)
 
 
 def require_same_settings(ranks: RankGroup, settings: Mapping[str, object]) -> None:

@@ -13,12 +13,14 @@ from torch import Tensor
 from easgd.core import rule
 from easgd.core.codec import BLOCK, Codec
 from easgd.core.fragments import tiles
+from easgd.core.streaming_rule import CenterMomentum, shares_of
 from easgd.exchange.collective.group import RankGroup
 
 NOTES = 4
-# What each rank tells the others with its gap. The streaming rule has other uses for the last two, and a fifth.
+# What each rank tells the others with its gap. The streaming rule has other uses for the last two, and more.
 DISTANCE, IS_TRAINING, STEP_SECONDS, TRANSFER_SECONDS = range(NOTES)
-WORK, WISH, AGE = STEP_SECONDS, TRANSFER_SECONDS, NOTES
+STREAMING_NOTES = 7
+WORK, WISH, AGE, LEAD_STEPS, IS_WAITING = range(STEP_SECONDS, STREAMING_NOTES)
 
 
 class Reducer(Protocol):
@@ -111,7 +113,7 @@ class WeightedReducer(EncodedReducer):
     ) -> None:
         super().__init__(ranks, center, 1.0, tile, codec, shard.remainder)
         self._coupling, self._average = coupling, shard.average
-        self.bytes_sent = 2 * (ranks.size - 1) * (self._shard_bytes + 4 * (AGE + 1))
+        self.bytes_sent = 2 * (ranks.size - 1) * (self._shard_bytes + 4 * STREAMING_NOTES)
 
     def move_center(self, buffer: Tensor, own_notes: Tensor) -> Tensor:
         ranks, size = self._ranks, self._shard_bytes
@@ -119,26 +121,26 @@ class WeightedReducer(EncodedReducer):
         notes = own_notes.float().view(torch.uint8).expand(ranks.size, -1)
         rows = ranks.all_to_all(torch.cat([buffer.view(ranks.size, -1), notes], 1), "exchanging")
         notes = rows[:, size:].contiguous().view(torch.float32)
-        shares, momentum, decay = weigh(notes, self._coupling)
+        shares, momentum = weigh(notes, self._coupling)
         total = self._remainder.to(buffer.device, copy=True, non_blocking=True)
         for span, average in _updating(self._average, buffer.device, self._tile):
             move, gap = torch.zeros_like(average), torch.empty_like(average)
             for row, share in zip(rows, shares, strict=True):
                 move.add_(self._codec.decode(self._codec.part(row, span), gap).mul_(share))
-            rule.add_streaming_momentum_(move, average, momentum, decay)
+            momentum.add_(move, average)
             total[span].add_(move, alpha=self._coupling.beta or 1.0)
         # Gloo's all-gather goes round a ring, and pays the link's latency once for each rank.
         self._share_sum(total, notes[0], lambda row, doing: ranks.all_to_all(row.repeat(ranks.size, 1), doing))
         return notes
 
 
-def weigh(notes: Tensor, coupling: rule.StreamingCoupling) -> tuple[Tensor, Tensor, Tensor]:
-    """Each rank's share, the momentum and its decay. The last rounds get none: nothing would correct an overshoot."""
+def weigh(notes: Tensor, coupling: rule.StreamingCoupling) -> tuple[Tensor, CenterMomentum]:
+    """Each rank's share, and the momentum. The last rounds get none: nothing would correct an overshoot."""
     distances = notes[:, DISTANCE]
     work = notes[:, WORK] * (distances.isfinite() & (distances >= 0))
-    shares = work / work.sum().clamp(min=torch.finfo(work.dtype).tiny)
-    momentum, decay = rule.streaming_momentum(shares, work.max(), notes[:, AGE].max(), coupling.momentum)
-    return shares, (work * notes[:, IS_TRAINING]).any() * momentum, decay
+    shares = shares_of(work, notes[:, LEAD_STEPS], age := notes[:, AGE].max())
+    momentum = CenterMomentum.choose(shares, work.max(), age, coupling.momentum)
+    return shares, momentum._replace(weight=(work * notes[:, IS_TRAINING]).any() * momentum.weight)
 
 
 def _updating(flat: Tensor, device: torch.device, tile: int) -> Iterator[tuple[slice, Tensor]]:

@@ -4,6 +4,7 @@ No rank waits for another in a step. So they cannot agree on anything as they se
 next transfer: its encoding is the smallest that any rank wished for, and it is the last if all were finishing.
 """
 
+import logging
 import time
 from contextlib import suppress
 
@@ -14,9 +15,25 @@ from easgd.core.flow import WIRES
 from easgd.core.fragments import Fragment
 from easgd.exchange.base import Update
 from easgd.exchange.collective.allreduce import AllReduceExchange
-from easgd.exchange.collective.reducers import AGE, IS_TRAINING, WISH, WORK, Reducer, Shard, WeightedReducer, weigh
+from easgd.exchange.collective.reducers import (
+    AGE,
+    IS_TRAINING,
+    IS_WAITING,
+    LEAD_STEPS,
+    STREAMING_NOTES,
+    WISH,
+    WORK,
+    Reducer,
+    Shard,
+    WeightedReducer,
+    weigh,
+)
 from easgd.util.errors import ExchangeError
 
+logger = logging.getLogger("easgd")
+
+OVERDUE_SECONDS = 30.0
+SYNCHRONIZE = "If ranks of unlike speed wait for each other in your own code, call optimizer.synchronize() before that"
 _WIRE_OF = {bits: wire for wire, bits in BITS.items()}
 
 
@@ -24,7 +41,8 @@ class StreamingAllReduce(AllReduceExchange):
     wish: Wire
     share = momentum = 0.0
     patience = 0.0
-    _is_finishing, _note_count = False, AGE + 1
+    is_waiting = were_all_waiting = False
+    _is_finishing, _has_warned, _note_count = False, False, STREAMING_NOTES
 
     def _build_reducers(self) -> list[Reducer]:
         state, codec = self._context.state, self._context.options.codec
@@ -42,9 +60,13 @@ class StreamingAllReduce(AllReduceExchange):
     def is_back(self, fragment: Fragment) -> bool:
         if (entry := self._in_flight.get(fragment)) is None or entry.running.done():
             return True
-        if time.monotonic() - self._sent_at[fragment] > self._ranks.timeout:  # NCCL would never report it
+        seconds = time.monotonic() - self._sent_at[fragment]
+        if seconds > self._ranks.timeout:  # NCCL would never report it
             with self._ranks.failures("exchanging"):
-                raise TimeoutError("the transfer has not ended")
+                raise TimeoutError(f"the transfer has not ended. {SYNCHRONIZE}")
+        if seconds > OVERDUE_SECONDS + 10 * sum(self._seconds) and not self._has_warned:
+            self._has_warned = True
+            logger.warning("No exchange has ended for %.0f s, as a rank takes no steps. %s.", seconds, SYNCHRONIZE)
         return False
 
     def held_seconds(self, fragment: Fragment) -> float:
@@ -67,18 +89,25 @@ class StreamingAllReduce(AllReduceExchange):
 
     def _figures(self, update: Update, leaving: bool) -> dict[int, float]:
         self._sent_at[update.fragment] = time.monotonic()
-        age = self._context.state.step
-        return {IS_TRAINING: not self._is_finishing, WORK: update.work, WISH: BITS[self.wish], AGE: age}
+        return {
+            IS_TRAINING: not self._is_finishing,
+            WORK: update.work,
+            WISH: BITS[self.wish],
+            AGE: self._context.state.step,
+            LEAD_STEPS: update.lead_steps,
+            IS_WAITING: self.is_waiting or self._is_finishing,
+        }
 
     def _read_notes(self, fragment: Fragment, notes: Tensor) -> None:
+        self.were_all_waiting = bool(notes[:, IS_WAITING].all())
         is_given = self._context.options.codec or self._ranks.size > 1
         bits = int(notes[:, WISH].min()) if is_given else 32
         if not notes[:, IS_TRAINING].any():
             self._ending.add(fragment)
             bits = max(bits, 8)
         else:
-            shares, momentum, _ = weigh(notes, self._context.streaming_coupling)
-            self.share, self.momentum = float(shares[self._ranks.rank]), float(momentum)
+            shares, momentum = weigh(notes, self._context.streaming_coupling)
+            self.share, self.momentum = float(shares[self._ranks.rank]), float(momentum.weight)
         self._reducers[fragment.index] = self._reducer(fragment, _WIRE_OF[bits])
 
     def _settle(self) -> None:

@@ -160,7 +160,7 @@ class SynchronousJob:
         return summary
 
     def _validate(self) -> None:
-        self._worker.optimizer.catch_up(self._ranks)
+        self._worker.optimizer.catch_up()
         center = self._worker.center()
         metrics, _ = self._evaluate(center, "val")
         if self._scores.record_validation(metrics, center, self._reached()) and metrics and self._ranks.rank == 0:
@@ -190,7 +190,7 @@ class SynchronousJob:
         return self._worker.state_dict() | {"step": self._step}
 
     def _save(self) -> None:
-        self._worker.optimizer.catch_up(self._ranks)
+        self._worker.optimizer.catch_up()
         self._checkpoints.save(self._state(), final=self._totals.finished)
         self._saved_at = time.monotonic()
 
