@@ -20,6 +20,8 @@ logger = logging.getLogger("easgd")
 # An update with no step in it holds only what rounding dropped before. It counts only if nobody else has stepped.
 LEFTOVER_WORK = 2**-10
 FIRST_REPORT_PERIODS = 8
+STARTUP_SLOWNESS = 3
+"""The first periods last about this many times what the link needs, since few fragments are on their way yet."""
 SLOW_PERIOD = 150
 """In steps. Workers that hear from each other more seldom than this gain little, unless the run is very long."""
 
@@ -125,7 +127,9 @@ class StreamingStepper(DelayedStepper):
         fragment, step = update.fragment, self.state.step
         steps, self._sent_at[fragment] = step - self._sent_at[fragment], step
         if self.context.options.follows_link:  # the last update is short, though the link is no faster
-            period = max(steps, self._work[fragment])
+            period = max(steps, self._work[fragment] if self._sent >= 3 * len(self._work) else 0)
+            if self._sent < 2 * len(self._work):
+                period /= STARTUP_SLOWNESS
             update.lead_steps = self._lead_steps = lead_steps_for(period, self.context.stopwatch.step_seconds)
         self._work[fragment] = steps or self._work[fragment]
         update.work = steps or LEFTOVER_WORK * self._work[fragment]
