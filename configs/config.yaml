@@ -14,7 +14,7 @@ easgd:
   rule: elastic # the paper's; delayed; or streaming, which sets what says unless_streaming to auto
   tau: ${unless_streaming:16} # steps from one exchange to the next, or auto to follow the link
   wire: ${unless_streaming:null} # bf16, int8, int4 or int2, for fewer bytes than float32; auto when streaming
-  alpha: null # how far a worker moves to the center; if null, beta / workers, or 0.5 when delayed, or 1 when streaming
+  alpha: null # how far a worker moves to the center; if null, beta / workers, 0.5 when delayed, or up to 1 when streaming
   beta: null # how far the center moves to the workers' mean; if null, alpha * workers or 0.9, or 1 under the other rules
   delay: null # steps from a snapshot to its pull; if null, tau when delayed, or on arrival when streaming
   center_momentum: ${unless_streaming:0.0} # not for the paper's rule
