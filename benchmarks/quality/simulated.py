@@ -1,7 +1,8 @@
 """One run of one method in a single process. The peers' arithmetic is written out here; timed runs use their code."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,17 +13,18 @@ from benchmarks.quality.rounds import FRAGMENTS, Rounds, group_parameters, is_co
 from benchmarks.simulator.network import Network, VirtualClient
 from easgd.core.codec import Codec
 
+JOINING_COPIES = 0.35
+"""How long a newcomer takes to join, in float32 copies: one at 8 bits, and the handshakes, as timed runs show."""
+
 
 def simulate(job: Job, scenario: Scenario, method: str, settings: Settings, seed: int, split: str) -> dict[str, float]:
     first = Trainee(job, seed, settings["lr"])
     if method in ("single", "limit"):
         return first.judge([_alone(first, round(job.time), sum(scenario.speeds) if method == "limit" else 1)], split)
     if method in ("ours", "paper"):
-        workers = [easgd_worker(job, scenario, method, settings, seed, rank) for rank in range(len(scenario.speeds))]
-        return first.judge([_with_a_center(workers, scenario, job.time)], split) | {
-            "steps": sum(worker.counts.steps for worker in workers),
-            "period": workers[0].optimizer.stats().tau,
-        }
+        start = partial(easgd_worker, job, scenario, method, settings, seed)
+        center, figures = _with_a_center(start, scenario, job.time, first.layout.size)
+        return first.judge([center], split) | figures
     rounds = plan_rounds(method, settings, scenario, job.time, first.layout.tensors)
     if method == "ddp":
         if settings["compression"] != "fp16":
@@ -34,27 +36,40 @@ def simulate(job: Job, scenario: Scenario, method: str, settings: Settings, seed
     return first.judge(_diloco(workers, rounds, settings, Codec("int4") if method != "torchft" else None), split)
 
 
-def _with_a_center(workers: Sequence[Trainee], scenario: Scenario, time: float) -> Tensor:
-    """The center as it is when the time is up."""
+def _with_a_center(
+    start: Callable[[int], Trainee], scenario: Scenario, time: float, weights: int
+) -> tuple[Tensor, dict[str, float]]:
+    """The center as it is when the time is up, and some figures. `start` builds the worker of a rank."""
     seconds, durations = time * STEP_SECONDS, [STEP_SECONDS / speed for speed in scenario.speeds]
-    link = scenario.bytes_per_second(workers[0].layout.size) or math.inf
+    link = scenario.bytes_per_second(weights) or math.inf
     network = Network(link, scenario.round_trip * STEP_SECONDS, scenario.shares_center_link, STEP_SECONDS)
-    clients = [VirtualClient(network, w.name, duration) for w, duration in zip(workers, durations, strict=True)]
-    for worker, client in zip(workers, clients, strict=True):
+
+    def join(rank: int, life: int) -> tuple[Trainee, VirtualClient]:
+        worker, client = start(rank), VirtualClient(network, f"worker-{rank}-{life}", durations[rank])
+        network.is_clock_running = False
         worker.couple(server=client)
         worker.optimizer.join()
-    network.is_clock_running, ends = True, list(durations)
+        network.is_clock_running = True
+        return worker, client
+
+    team, ends, steps, kills = [join(rank, 0) for rank in range(len(durations))], list(durations), 0, 0
     while (now := min(ends)) <= seconds:
-        rank = ends.index(now)
         network.run(until=now)
         network.now = now
-        workers[rank].train((now - durations[rank] / 2) / seconds)
-        if workers[rank].counts.steps % round(1 / durations[rank]) == 0:
-            clients[rank].report_soon()
-        ends[rank] += durations[rank] + clients[rank].lost_seconds
-        clients[rank].lost_seconds = 0.0
+        if kills < scenario.kills and now >= seconds * (kills + 1) / (scenario.kills + 1):
+            rank, kills = kills % len(team), kills + 1
+            next_batch, team[rank] = team[rank][0].next_batch, join(rank, kills)
+            team[rank][0].next_batch = next_batch
+            ends[rank] = now + JOINING_COPIES * scenario.steps_per_copy * STEP_SECONDS + durations[rank]
+            continue
+        worker, client = team[rank := ends.index(now)]
+        worker.train((now - durations[rank] / 2) / seconds)
+        if worker.counts.steps % round(1 / durations[rank]) == 0:
+            client.report_soon()
+        ends[rank] += durations[rank] + client.lost_seconds
+        client.lost_seconds, steps = 0.0, steps + 1
     network.run(until=seconds)
-    return network.weights()
+    return network.weights(), {"steps": steps, "period": team[0][0].optimizer.stats().tau}
 
 
 def _alone(trainee: Trainee, steps: int, batches: float) -> Tensor:
