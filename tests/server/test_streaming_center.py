@@ -56,6 +56,7 @@ def test_shares_follow_the_work_and_a_dead_or_stalled_worker_counts_for_little()
         for member in working:
             member.last_step = now
         for member in working:
+            member.note_push(slice(0, 1), now)
             shares.weigh(member, members, m.Work(member.steps_per_second, 1.0, None, 20 * now), 0, 1.0, now)
         return [member.share for member in working]
 
@@ -66,6 +67,25 @@ def test_shares_follow_the_work_and_a_dead_or_stalled_worker_counts_for_little()
     assert members[0].momentum == pytest.approx(0.83, abs=0.01)
     assert [period(now, members[1:]) for now in range(24, 44)][-1] == pytest.approx([20 / 35, 10 / 35, 5 / 35])
     assert period(44, members[:1])[0] < 0.06
+
+
+def test_no_share_is_kept_for_a_worker_that_has_died_or_is_joining_and_a_latecomers_grows():
+    shares, everyone = Shares(), [Member(name, "", 1, 0, 0, 0, 0, steps_per_second=10) for name in "ab"]
+
+    def step(tenths, working):
+        """Each sends one of eight fragments. Returns the first one's share."""
+        for member in working:
+            member.last_step = now = tenths / 10
+            member.note_push(slice(tenths % 8, tenths % 8 + 1), now)
+            shares.weigh(member, everyone, m.Work(8, 1.0, None, member.age + 1), tenths % 8, 1 / 8, now)
+        return working[0].share
+
+    assert [step(tenths, everyone) for tenths in range(24)][-1] == 0.5
+    assert [step(tenths, everyone[:1]) for tenths in range(24, 28)] == [0.5, 0.5, 1, 1]
+    everyone.append(Member("c", "", 1, 0, 0, 2.8, 0, steps_per_second=10, joined_at=(2.8, shares.total)))
+    assert [step(tenths, everyone[:1]) for tenths in range(28, 40)][-1] == 1
+    own = [step(tenths, everyone[::2]) for tenths in range(40, 72)]
+    assert own == sorted(own, reverse=True) and own[4] > 0.95 and own[-1] == 0.5
 
 
 def test_a_fetch_is_held_for_a_comparable_worker_that_is_just_behind_and_for_no_other():

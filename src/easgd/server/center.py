@@ -313,7 +313,8 @@ class Center:
             self.job.note_push(span, len(payload))
         rate = push.rate
         if push.work:
-            part, member.last_push = len(target) / len(self._values), (now, span.stop)
+            member.note_push(span, now)
+            part = len(target) / len(self._values)
             momentum = self._shares.weigh(member, self.members, push.work, span.start, part, now)
             if len(self._average) != len(self._values):
                 self._average = torch.zeros_like(self._values)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ logger = logging.getLogger("easgd")
 # Enough to explain a status page; a bound keeps the center's memory flat however many come and go.
 REMEMBERED_DEPARTURES = 64
 TOGETHER_SECONDS = 2.0  # two heartbeats
+OVERDUE = 2.5  # times its longest silence of late
 STRAGGLER_SECONDS = 2.0  # a lease is meant to last one
 
 
@@ -58,6 +60,12 @@ class Member:
     """Its time, and where its chunk ended."""
     period: float = 0.0
     """In seconds, between its last two updates of one chunk."""
+    age: int = 0
+    """Its optimizer's steps at its last update."""
+    turns: int = 0
+    """How often its updates have gone through the whole model."""
+    silences: deque[float] = field(default_factory=lambda: deque([math.inf, 0.0], maxlen=2))
+    """The longest time between two of its updates, in its last turn through the model and in this one."""
     held_since: float | None = None
     lead_steps: float = 0.0
     share: float = 0.0
@@ -84,6 +92,18 @@ class Member:
         """Since its last report. One that only waits for data is alive, but not working."""
         is_evaluating = report.activity == "evaluating" and report.pulse > self.pulse
         return report.steps > self.steps or report.waits_for_link or is_evaluating
+
+    def note_push(self, span: slice, now: float) -> None:
+        if self.last_push:
+            if span.stop <= self.last_push[1]:
+                self.turns += 1
+                self.silences.append(0.0)
+            self.silences[-1] = max(self.silences[-1], now - self.last_push[0])
+        self.last_push = now, span.stop
+
+    def is_overdue(self, now: float) -> bool:
+        """Its stream of updates has broken off. That shows long before its heartbeats are missed."""
+        return self.last_push is not None and now - self.last_push[0] > OVERDUE * max(self.silences)
 
     def note_link(self, is_waiting: bool, now: float) -> None:
         if is_waiting:

@@ -19,7 +19,7 @@ SLOWER_PERIOD, SLOWER_STEPS = 1.5, 3.0
 
 def awaits_others(member: Member, everyone: Iterable[Member], stop: int, size: int, now: float) -> bool:
     """`stop` is where the chunk ends that `member` asks for, in a model of that `size`."""
-    streaming = [other for other in everyone if other.last_push and not other.ended]
+    streaming = [other for other in everyone if other.last_push and not (other.ended or other.is_overdue(now))]
     # Against the fastest, since otherwise each could wait for the next slower one, and so all for the slowest.
     slowest = max((other.steps_per_second for other in streaming), default=0.0) / SLOWER_STEPS
 

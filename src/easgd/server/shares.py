@@ -10,6 +10,7 @@ from easgd.server.members import TOGETHER_SECONDS, Member
 
 # The work that has arrived is counted in lumps, so it only bounds a share, and loosely.
 SLACK = 2.0
+SETTLING_TURNS, SETTLING_STEPS = 3.5, 60
 
 
 class Shares:
@@ -29,16 +30,20 @@ class Shares:
         Shares go by the workers' speeds, because the others' updates for the same span of time are yet to come. Only
         those who trained in that span count, so a dead or idle worker soon holds nobody back.
         """
+        is_first = offset not in member.pushed_at
         since, total_then = member.pushed_at.get(offset, member.joined_at)
         self.total += work.steps * part
         member.pushed_at[offset], member.period = (now, self.total), now - since
-        member.lead_steps, self._age = work.lead_steps, max(self._age, work.age)
-        training = [other for other in everyone if other is member or _was_training(other, since)]
+        member.lead_steps, member.age, self._age = work.lead_steps, work.age, max(self._age, work.age)
+        # Workers that start together have sent nothing yet. Later, one that has sent nothing is still joining.
+        senders = (other for other in everyone if (other.last_push or is_first) and not other.is_overdue(now))
+        training = [member, *(other for other in senders if other is not member and _was_training(other, since))]
         training.sort(key=lambda other: other.name)  # so that the lead stays with one of them
         own, age = member.steps_per_second, torch.tensor(self._age)
         # Until a worker has reported its speed, it counts as an equal.
         speeds = [other.steps_per_second / own if own and other.steps_per_second else 1.0 for other in training]
-        shares = shares_of(torch.tensor(speeds), torch.tensor([other.lead_steps for other in training]), age)
+        weights = torch.tensor([speed * _trust(other) for speed, other in zip(speeds, training, strict=True)])
+        shares = shares_of(weights, torch.tensor([other.lead_steps for other in training]), age)
         period = torch.tensor(work.steps * max(speeds))  # in the fastest one's steps
         momentum = CenterMomentum.choose(shares, period, age, work.momentum)
         member.share, member.momentum = float(shares[training.index(member)]), float(momentum.weight)
@@ -46,6 +51,12 @@ class Shares:
             expected = (self.total - total_then) / sum(speeds)
             member.share *= min(1.0, SLACK * work.steps / max(expected, 1e-9))
         return momentum
+
+
+def _trust(member: Member) -> float:
+    """A latecomer's share starts small. Its weights have aged while it joined, and its optimizer has no history."""
+    settled = max((member.turns + 0.5) / SETTLING_TURNS, member.age / SETTLING_STEPS)
+    return min(1.0, settled) ** 2 if member.joined_at[1] > 0 else 1.0
 
 
 def _was_training(member: Member, since: float) -> bool:
