@@ -69,12 +69,13 @@ def test_the_search_goes_downhill_within_its_budget_and_impossible_settings_cost
 
 
 def test_streaming_workers_on_slow_virtual_links_lose_no_steps_and_repeat_exactly():
-    def run():
-        job, settings = Job(JOB, time=150), {"lr": 0.04, "tau": "auto"}
-        return simulate(job, replace(SCENARIOS["uneven"], steps_per_copy=0.05), "ours", settings, 0, "test")
+    def run(name="uneven"):
+        job, settings = Job((*JOB, "log.paths_every_steps=null"), time=150), {"lr": 0.04, "tau": "auto"}
+        return simulate(job, replace(SCENARIOS[name], steps_per_copy=0.05), "ours", settings, 0, "test")
 
     first = run()
     assert first == run() and first["steps"] > 0.97 * 2.75 * 150 and first["period"] > 1
+    assert 0.9 * first["steps"] < run("churn")["steps"] < first["steps"]
 
 
 def test_the_published_tables_are_what_the_raw_runs_give(tmp_path):
