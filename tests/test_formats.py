@@ -62,6 +62,14 @@ def test_an_exported_classifier_predicts(tmp_path):
     assert [line.split(",")[1] for line in predictor.output.splitlines()] == ["prediction", "tool", "animal"]
 
 
+def test_an_export_without_its_frozen_weights_predicts_over_its_base(tmp_path, monkeypatch):
+    (tmp_path / "texts.txt").write_text("the saw\nthe cat\n")
+    monkeypatch.chdir(FIXTURES.parent / "format-2")  # its base.json names the folder beside it
+    predictor = command("easgd.predict", "finetuned", tmp_path / "texts.txt")
+    assert predictor.wait() == 0
+    assert [line.split(",")[1] for line in predictor.output.splitlines()] == ["prediction", "tool", "animal"]
+
+
 def test_a_checkpoint_resumes(tmp_path):
     (tmp_path / "run" / "checkpoints").mkdir(parents=True)
     shutil.copy(FIXTURES / "checkpoint.pt", tmp_path / "run" / "checkpoints" / "last.pt")

@@ -115,12 +115,12 @@ class _Worker:
         if owed := leases.eval_task():
             yield from self.transfer(transfers.download(session, owed[0].source, 0, center := torch.empty(SIZE)))
             leases.answer(*owed, {"loss": float(center.square().mean())})
-        if taken := leases.take(1):
+        if taken := leases.take():
             yield STEP_SECONDS
             self.x -= 0.05 * (self.x + torch.randn(SIZE, generator=self.world.noise))
-            self.world.trained.update(taken[0])
+            self.world.trained.update([taken.number])
             self.steps, leases.activity = self.steps + 1, "training"
-            leases.note_trained(1)
+            leases.note_trained(taken, [(taken, 1)])
             session.note_step(STEP_SECONDS)
             if self.steps % TAU == 0:
                 yield from self.exchange()

@@ -12,6 +12,7 @@ from benchmarks.simulator.cluster import Cluster
 from benchmarks.simulator.lockstep import simulate_allreduce
 from benchmarks.simulator.server import simulate_server
 from easgd.core.layout import Layout
+from easgd.optim.controls import Controls
 from easgd.optim.local import LookaheadSGD
 from easgd.training.worker import TrainerOptimizer
 
@@ -32,7 +33,7 @@ class Bowl:
         self.optimizer = TrainerOptimizer(
             LookaheadSGD([self._x], lr=1.0), self.layout, tau=1, outlier_ratio=None, **self._coupling, **connector
         )
-        self.optimizer.join()
+        Controls(self.optimizer).join()
 
     def train(self) -> None:
         noise = torch.randn(self._x.shape, dtype=self._x.dtype, generator=self._generator)

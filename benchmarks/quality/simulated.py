@@ -48,7 +48,7 @@ def _with_a_center(
         worker, client = start(rank), VirtualClient(network, f"worker-{rank}-{life}", durations[rank])
         network.is_clock_running = False
         worker.couple(server=client)
-        worker.optimizer.join()
+        worker.controls.join()
         network.is_clock_running = True
         return worker, client
 

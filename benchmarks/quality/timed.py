@@ -145,7 +145,7 @@ class Run:
             worker.couple()
         else:
             worker.couple(server=f"{self._hosts[-1].address}:{CENTER_PORT}", worker_id=f"worker-{rank}-{life}")
-        worker.optimizer.join()
+        worker.controls.join()
         if not life:
             self._ready.wait()
             self._sleep_until(0)

@@ -38,7 +38,7 @@ class Replica(Worker):
 
     def couple(self, **connector: Any) -> None:
         super().couple(**connector)
-        self.optimizer.join()
+        self.controls.join()
 
     def train(self, ranks: Sequence[int] | None = None) -> None:
         """One step on this rank's next batch, or on those of several."""

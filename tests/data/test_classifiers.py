@@ -18,6 +18,7 @@ from easgd.tasks.classification import classification_totals, per_label_metrics
 from easgd.tasks.models.convnet import augment
 from easgd.util.errors import UsageError
 from support import runs
+from support.centers import Center
 from support.processes import command
 
 WORDS = {"=fruit": "apple pear plum", "007": "hammer saw drill", "动物": "cat dog horse"}
@@ -201,16 +202,34 @@ def test_augmentation_only_shifts_and_mirrors():
     assert places == {(row, column) for row in (2, 3, 4) for column in (0, 1, 2, 4, 5, 6)}
 
 
+def finetune_settings(folder):
+    import transformers
+
+    words, base = (
+        ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", *" ".join(WORDS.values()).split()],
+        folder / "base",
+    )
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(base)
+    config = transformers.DistilBertConfig(vocab_size=len(words), dim=32, hidden_dim=32, n_layers=3, n_heads=2)
+    transformers.DistilBertModel(config).save_pretrained(base)
+    return [write_texts(folder / "texts.csv"), f"model.name={base}", "optimizer.lr=0.01"]
+
+
+def test_a_standalone_center_gets_no_frozen_weights_and_its_export_predicts_like_the_workers(tmp_path):
+    center, settings = Center(tmp_path / "center"), finetune_settings(tmp_path)
+    settings += ["exchange=server", f"exchange.address={center.address}", f"run.dir={tmp_path / 'worker'}"]
+    worker = command("easgd.train", "+experiment=finetune", *settings, "train.epochs=4")
+    assert worker.wait() == 0, worker.output
+    assert [path.name for path in center.folder.glob("model/*.safetensors")] == ["trained.safetensors"]
+    assert not any("embeddings" in name for name in load_file(center.folder / "model" / "trained.safetensors"))
+    (whole,) = (tmp_path / "worker").rglob("model.safetensors")
+    assert predicted(center.folder, tmp_path / "texts.csv") == predicted(whole.parent, tmp_path / "texts.csv")
+
+
 def test_a_hugging_face_model_sends_only_what_trains_and_exports_for_from_pretrained(tmp_path):
     import transformers
 
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", *" ".join(WORDS.values()).split()]
-    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(
-        tmp_path / "base"
-    )
-    config = transformers.DistilBertConfig(vocab_size=len(words), dim=32, hidden_dim=32, n_layers=3, n_heads=2)
-    transformers.DistilBertModel(config).save_pretrained(tmp_path / "base")
-    settings = [write_texts(tmp_path / "texts.csv"), f"model.name={tmp_path / 'base'}", "optimizer.lr=0.01"]
+    settings = finetune_settings(tmp_path)
     assert (
         train(tmp_path / "run", "finetune", *settings, "train.epochs=40", "easgd.wire=null", "easgd.tau=4")["accuracy"]
         == 1

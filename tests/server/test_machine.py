@@ -402,7 +402,7 @@ def test_a_lease_is_done_only_once_every_fragment_has_followed_it():
     leases = LeaseQueue()
     leases.absorb(m.Report(SENDER, 0, 0), m.ReportReply(m.ResumeInfo("j", "i", 0), 1, leases=[m.Lease(1, 0, 1, 0)]))
     early = leases.cover(0, 0, 2)
-    leases.take(1), leases.note_trained(8)
+    leases.note_trained(batch := leases.take(), [(batch, 8)])
     assert not leases.confirm(0, 0, early) and not leases.confirm(0, 1, leases.cover(0, 1, 2))
     assert leases.needs_exchange() and leases.compose()["done"] == []
     assert leases.confirm(0, 0, leases.cover(0, 0, 2)) and not leases.needs_exchange()

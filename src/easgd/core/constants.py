@@ -88,7 +88,7 @@ def compare_constants(
     others = f" (and {len(firm or differing) - 1} more)" * (len(firm or differing) > 1)
     text = f"'{(firm or differing)[0]}'{others} differs between {here} and {there}, and never travels"
     if firm:
-        return f"{text}. Build every worker's model from the same seed or the same files", None
+        return f"{text}. Every worker needs the same base model, from the same files or the same seed", None
     return None, f"{text}. The center is therefore not the same model on both"
 
 
@@ -159,7 +159,9 @@ def _samples(layout: Layout, names: Iterable[str]) -> dict[str, Fingerprint]:
 def _parameters(layout: Layout) -> dict[str, Tensor]:
     """Those that do not travel."""
     others = other_tensors(layout.model, layout.tensors)
-    return {name: tensor for name, tensor in others if isinstance(tensor, nn.Parameter)} | layout.frozen
+    found = {name: tensor for name, tensor in others if isinstance(tensor, nn.Parameter)} | layout.frozen
+    # Beside a head that it trains, PEFT keeps the random one that it began with, and never uses that.
+    return {name: tensor for name, tensor in found.items() if ".original_module." not in name}
 
 
 def _buffers(layout: Layout) -> dict[str, tuple[Tensor, bool]]:

@@ -1,5 +1,6 @@
 """One epoch's batches in random order, at a cost that does not grow with the number of rows."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -9,6 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 ROUNDS = 6
+
+
+def derive_seed(*parts: object) -> int:
+    """Unrelated random streams from one seed; `seed + rank` would make neighbouring seeds share them."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
 
 
 class LazyShuffle(Sequence[Tensor]):

@@ -176,9 +176,12 @@ class ElasticOptimizer(Optimizer):
         running = self._running or self._start()
         center, layout = running.finish(), running.layout
         self._warn_of_changed_constants(layout)
-        # The center is kept for good, so it moves off the device.
-        self._elastic.center = dict(zip(layout.named, layout.views(center.cpu()), strict=True))
         self._others_training = running.exchange.others_training
+        self._keep_center(layout, center)
+
+    def _keep_center(self, layout: Layout, center: Tensor) -> None:
+        """For good, so it moves off the device."""
+        self._elastic.center = dict(zip(layout.named, layout.views(center.cpu()), strict=True))
         self._running, self._final_layout, self._finished = None, layout, True
 
     def synchronize(self) -> None:

@@ -16,17 +16,19 @@ from easgd.data.readers.images import read_images
 from easgd.data.readers.names import as_text
 from easgd.data.readers.source import Source
 from easgd.data.readers.table import TableFormat, open_table
+from easgd.leasing.exports import WITHOUT_FROZEN_FORMAT
 from easgd.tasks import image_classification, pretrained, text_classification
 from easgd.util.errors import UsageError
 
 T = TypeVar("T")
 
-NEWEST_FORMAT = 1
+NEWEST_FORMAT = 2
 ADDED_COLUMNS = ["prediction", "probability"]
+FINE_TUNING = "easgd.tasks.pretrained.FineTuning"
 # An export's own word for its task is never imported.
 TEXT_SCORERS = {
     "easgd.tasks.text_classification.TextClassification": text_classification.load_scorer,
-    "easgd.tasks.pretrained.FineTuning": pretrained.load_scorer,
+    FINE_TUNING: pretrained.load_scorer,
 }
 IMAGE_TASK = "easgd.tasks.image_classification.ImageClassification"
 
@@ -43,6 +45,8 @@ class Export:
                 raise UsageError(f"{self._folder} has format {about['format_version']}; upgrade easgd")
             if self._task not in (*TEXT_SCORERS, IMAGE_TASK):
                 raise UsageError(f"{self._folder} is from {self._task}, which is not one of easgd's own classifiers")
+            if about["format_version"] == WITHOUT_FROZEN_FORMAT and self._task != FINE_TUNING:
+                raise UsageError(f"{self._folder} lacks the frozen weights; each worker's model/ folder has them")
             self._labels: list[str] = self._read("labels.json")
             self._data = {} if self._task == IMAGE_TASK else self._read("data.json")
 

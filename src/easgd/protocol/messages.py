@@ -86,6 +86,8 @@ class Plan(Struct, frozen=True):
     """Roughly, as a measure by which a center is ruined."""
     has_lazy_order: bool = False
     """A job that the first release began shuffles its data another way."""
+    batch_size: Positive = 1
+    """The rows in one of the job's batches. A worker cuts what it is leased into batches of its own size."""
 
 
 class Totals(Struct):
@@ -120,6 +122,14 @@ class EvalTask(Struct, frozen=True):
 
     ticket: Count
     source: Source
+
+
+class Evaluation(Struct, frozen=True):
+    """Of the center, once the job had trained on that many batches."""
+
+    batches: Count
+    worker: Name
+    metrics: Figures
 
 
 class Request(Struct, tag=True, frozen=True):
@@ -219,7 +229,7 @@ class Diverged(MemberRequest, frozen=True):
     outlier_norm: Amount | None = None
 
 
-class Report(MemberRequest, frozen=True):
+class Report(MemberRequest, frozen=True, omit_defaults=True):
     """A heartbeat, which also carries the job's business. Repeating one changes nothing."""
 
     number: Count
@@ -236,6 +246,11 @@ class Report(MemberRequest, frozen=True):
     evaluation: tuple[Count, Figures] | None = None
     waits_for_link: bool = False
     """Since the last report, training has stood still for a transfer. That is neither absence nor slowness."""
+    rows_per_step: Positive = 1
+    evaluations_from: Count | None = None
+    """Asks for the job's evaluations, from that many batches on."""
+    ends_job: bool = False
+    """Stop early, with the last evaluation and the export."""
 
 
 class Upload(MemberRequest, frozen=True):
@@ -316,13 +331,14 @@ class Chunk(Reply, frozen=True, omit_defaults=True):
 class ReportReply(Reply, frozen=True):
     resume_info: ResumeInfo
     window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)]
-    steps_per_second: Amount = 0.0
+    samples_per_second: Amount = 0.0
     leases: list[Lease] = []
     eval_task: EvalTask | None = None
     summary: dict[str, Any] | None = None
     """The job has ended."""
     closing: bool = False
     """The job that hosts this center is stopping."""
+    evaluations: list[Evaluation] = []
 
 
 class Status(Reply, frozen=True):

@@ -42,7 +42,7 @@ def _questions(metric: str) -> dict[str, dict[str, str]]:
 
 def show_job(curves: Curves, config_yaml: str, metric: str) -> None:
     layout = layout_pb2.Layout()
-    for question, charts in _questions(metric).items():
+    for question, charts in _questions(metric or "loss").items():
         category = layout.category.add(title=question)
         for title, tag in charts.items():
             category.chart.add(title=title).multiline.tag.append(f"^{re.escape(tag)}$")

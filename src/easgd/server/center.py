@@ -67,22 +67,28 @@ class Center:
         """The reply's payload may be live memory, good until the next request. With no reply, ask again in a moment."""
         try:
             request, payload = m.decode_request(frames)
-            if isinstance(request, m.Hello):
-                return m.encode(self._hello(request, now))
             if isinstance(request, m.StatusRequest):
                 return m.encode(m.Status(self.describe(now)))
             if isinstance(request, m.Look):
                 return self._look(request)
-            member = self._admit(request, now)
-            if isinstance(member, m.Rejoin):
-                return m.encode(member)
-            if isinstance(request, m.Fetch) and self.is_seeded:
-                return self._fetch(member, request, now)
-            if isinstance(request, m.Follow) and self.is_seeded:
-                return self._follow(member, request, now)
-            return m.encode(self._serve(member, request, payload, now))
+            reply = self._answer_worker(request, payload, now)
         except m.ProtocolError as error:
             return m.encode(m.Refused(str(error)))
+        if reply and self.job:
+            self.job.bytes_received += sum(map(len, frames))
+        return reply
+
+    def _answer_worker(self, request: m.Hello | m.MemberRequest, payload: m.Buffer, now: float) -> list[m.Buffer]:
+        if isinstance(request, m.Hello):
+            return m.encode(self._hello(request, now))
+        member = self._admit(request, now)
+        if isinstance(member, m.Rejoin):
+            return m.encode(member)
+        if isinstance(request, m.Fetch) and self.is_seeded:
+            return self._fetch(member, request, now)
+        if isinstance(request, m.Follow) and self.is_seeded:
+            return self._follow(member, request, now)
+        return m.encode(self._serve(member, request, payload, now))
 
     def _hello(self, hello: m.Hello, now: float) -> m.Reply:
         known, resume_info = self.members.get(hello.worker), hello.resume_info
@@ -129,7 +135,7 @@ class Center:
         if not self.is_seeded:
             return None
         if (hello.plan is None) != (self.job is None):
-            return "workers of easgd.train and workers with a loop of their own cannot share a center"
+            return "workers of easgd.train or of a sampler and workers with a loop of their own cannot share a center"
         assert self._identity is not None
         return admission.model_difference(hello.identity, self._identity) or admission.rule_difference(
             hello.identity, self._identity
@@ -310,7 +316,7 @@ class Center:
         if not math.isfinite(norm):
             return self._reset(member, "its update was not finite, and was refused")
         if self.job:
-            self.job.note_push(span, len(payload))
+            self.job.note_push(span)
         rate = push.rate
         if push.work:
             member.note_push(span, now)
@@ -336,6 +342,7 @@ class Center:
         if report.number > member.report_number:
             member.report_number, member.pulse = report.number, report.pulse
             member.activity, member.steps_per_second = report.activity, report.steps_per_second
+            member.rows_per_step = report.rows_per_step
             if job:  # first, so that an evaluation that outlasted the absence limit still counts
                 job.absorb(member.name, report, now)
             has_stepped, member.steps = report.steps > member.steps, report.steps
@@ -351,10 +358,9 @@ class Center:
             # Only now, when someone can take the work over: a lone worker keeps it through any pause.
             job.reclaim(lambda worker, patience: self.members.is_gone(worker, now, patience))
             leases, eval_task = job.work_for(member, report, live, self._values, now)
-        rate = min(1e12, sum(other.steps_per_second for other in live if other.activity == "training"))
-        return m.ReportReply(
-            self._resume_info(), window, rate, leases, eval_task, asdict(outcome) if outcome else None, self.closing
-        )
+        rate = min(1e12, sum(other.speed for other in live if other.activity == "training"))
+        summary, evaluations = asdict(outcome) if outcome else None, job.evaluations_for(report) if job else []
+        return m.ReportReply(self._resume_info(), window, rate, leases, eval_task, summary, self.closing, evaluations)
 
     def _reset(self, member: Member, reason: str) -> m.Rejoin:
         logger.warning("%s restarts from the center: %s", member.name, reason)
@@ -415,7 +421,9 @@ class Center:
         self._downtime, self._restored = max(0.0, time.time() - state["saved_at"]), True
         self._origin = state.get("origin")
         if state["job"]:
-            self.job = Job.from_state(state["job"], self._records, now)
+            # When all workers had to share the batch size, it was among the identity's settings.
+            plan = {"batch_size": int(self._identity.settings.get("train.batch_size", 1))} | state["job"]["plan"]
+            self.job = Job.from_state(state["job"] | {"plan": plan}, self._records, now)
             self.job.begin()
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from itertools import count
@@ -10,7 +11,18 @@ from typing import Any, Protocol
 import msgspec
 from torch import Tensor
 
-from easgd.protocol.messages import Buffer, EvalTask, Lease, Plan, ProtocolError, Report, Source, Totals, Upload
+from easgd.protocol.messages import (
+    Buffer,
+    EvalTask,
+    Evaluation,
+    Lease,
+    Plan,
+    ProtocolError,
+    Report,
+    Source,
+    Totals,
+    Upload,
+)
 from easgd.reporting.scoreboard import RUINED, Scoreboard
 from easgd.reporting.summary import Status, Summary
 from easgd.server.frozen import FrozenCenter
@@ -22,6 +34,7 @@ logger = logging.getLogger("easgd")
 MAX_LEASES = 4096
 MAX_SETBACKS = 10
 MAX_EXPORT_FILES = 64
+REMEMBERED_EVALUATIONS = 32
 
 
 class Records(Protocol):
@@ -50,6 +63,8 @@ class Job:
         self._evaluated_at = trained.batches
         self._ending: Status | None = None
         """Set once the last center has been evaluated."""
+        self._is_told_to_end = False
+        self._evaluations: deque[Evaluation] = deque(maxlen=REMEMBERED_EVALUATIONS)
         self._eval_task: tuple[str, EvalTask] | None = None
         self._eval_task_patience = 1.0
         self._uploads: dict[str, int] = {}
@@ -70,7 +85,7 @@ class Job:
 
     def replan(self, plan: Plan) -> None:
         plan = msgspec.structs.replace(plan, has_lazy_order=self.plan.has_lazy_order)
-        if plan != self.plan:
+        if plan != self.plan and plan.batch_size == self.plan.batch_size:  # the ledger counts in those batches
             self.scores.plan = plan
             self._ending, self._concluded = None, None
             self.begin()
@@ -86,9 +101,8 @@ class Job:
         best = self.scores.best.center
         return best[span] if source == "best" and best is not None else None
 
-    def note_push(self, span: slice, size: int) -> None:
+    def note_push(self, span: slice) -> None:
         """That part of the live center is about to move."""
-        self.bytes_received += size
         if self._candidate:
             self._candidate.read(span)
 
@@ -120,14 +134,20 @@ class Job:
     def absorb(self, worker: str, report: Report, now: float) -> None:
         for done in report.done:
             self.ledger.complete(worker, *done)
+        self._is_told_to_end |= report.ends_job
         for position, scalars in report.points:
             self._records.add_points(worker if worker.startswith("worker-") else f"worker-{worker}", position, scalars)
         if report.evaluation and (eval_task := self._eval_task_of(worker)) and eval_task.ticket == report.evaluation[0]:
             self._eval_task = None
             if eval_task.source == "candidate":
+                self._evaluations.append(Evaluation(self._candidate_at.batches, worker, report.evaluation[1]))
                 self._judge(report.evaluation[1], now)
             else:
                 self._conclude(eval_task.ticket, report.evaluation[1], now)
+
+    def evaluations_for(self, report: Report) -> list[Evaluation]:
+        first = math.inf if report.evaluations_from is None else report.evaluations_from
+        return [evaluation for evaluation in self._evaluations if evaluation.batches >= first]
 
     def work_for(
         self, member: Member, report: Report, live: list[Member], center: Tensor, now: float
@@ -139,7 +159,7 @@ class Job:
             self.ledger.reclaim(stragglers.__contains__)
         if leases := self._leases_for(member.name, report, len(live)):
             member.last_leased = now
-        is_fast = all(2 * member.steps_per_second >= other.steps_per_second for other in live)
+        is_fast = all(2 * member.speed >= other.speed for other in live)
         return leases, self._eval_task_for(member.name, center, is_fast)
 
     def _plot_workers(self, live: int) -> None:
@@ -231,7 +251,8 @@ class Job:
 
     def _reason_to_end(self) -> Status | None:
         ledger = self.ledger
-        return self.scores.ending(ledger.totals.batches if ledger.is_complete(self.plan.budget) else 0)
+        ending = self.scores.ending(ledger.totals.batches if ledger.is_complete(self.plan.budget) else 0)
+        return ending or ("stopped_early" if self._is_told_to_end else None)
 
     def _training_is_over(self) -> bool:
         return bool(self._ending or self._concluded or self._reason_to_end())

@@ -79,6 +79,7 @@ class Member:
     activity: str = "training"
     steps_per_second: float = 0.0
     """While it trains."""
+    rows_per_step: int = 1
     last_leased: float = 0.0
     exchanges: int = 0
     staleness: int = 0
@@ -87,6 +88,11 @@ class Member:
     diverged_at: float = -math.inf
     """The center's version when it last did."""
     announced_lost: bool = False
+
+    @property
+    def speed(self) -> float:
+        """In rows a second, since workers may differ in their batch size."""
+        return self.steps_per_second * self.rows_per_step
 
     def is_working(self, report: Report) -> bool:
         """Since its last report. One that only waits for data is alive, but not working."""
@@ -117,7 +123,7 @@ class Member:
         """
         patience = STRAGGLER_SECONDS + other.link_wait[1] - other.link_wait[0]
         is_overdue = self.last_heard - max(self.last_leased, self.link_wait[1]) > patience
-        return is_overdue and self.activity != "waiting" and 2 * self.steps_per_second < other.steps_per_second
+        return is_overdue and self.activity != "waiting" and 2 * self.speed < other.speed
 
     def describe_state(self, now: float) -> str:
         stuck = now - self.last_pulse

@@ -16,7 +16,7 @@ SETTLING_TURNS, SETTLING_STEPS = 3.5, 60
 class Shares:
     def __init__(self) -> None:
         self.total = 0.0
-        """The steps in all updates so far. A part of the model counts in proportion."""
+        """The rows in all updates so far. A part of the model counts in proportion."""
         self._age = 0
         """The most steps that any worker has taken."""
 
@@ -32,24 +32,23 @@ class Shares:
         """
         is_first = offset not in member.pushed_at
         since, total_then = member.pushed_at.get(offset, member.joined_at)
-        self.total += work.steps * part
+        self.total += (rows := work.steps * member.rows_per_step) * part
         member.pushed_at[offset], member.period = (now, self.total), now - since
         member.lead_steps, member.age, self._age = work.lead_steps, work.age, max(self._age, work.age)
         # Workers that start together have sent nothing yet. Later, one that has sent nothing is still joining.
         senders = (other for other in everyone if (other.last_push or is_first) and not other.is_overdue(now))
         training = [member, *(other for other in senders if other is not member and _was_training(other, since))]
         training.sort(key=lambda other: other.name)  # so that the lead stays with one of them
-        own, age = member.steps_per_second, torch.tensor(self._age)
-        # Until a worker has reported its speed, it counts as an equal.
-        speeds = [other.steps_per_second / own if own and other.steps_per_second else 1.0 for other in training]
+        speeds, age = [_ratio(other.speed, member.speed) for other in training], torch.tensor(self._age)
         weights = torch.tensor([speed * _trust(other) for speed, other in zip(speeds, training, strict=True)])
         shares = shares_of(weights, torch.tensor([other.lead_steps for other in training]), age)
-        period = torch.tensor(work.steps * max(speeds))  # in the fastest one's steps
+        quickest = max(_ratio(other.steps_per_second, member.steps_per_second) for other in training)
+        period = torch.tensor(work.steps * quickest)  # in the steps of the one that takes the most
         momentum = CenterMomentum.choose(shares, period, age, work.momentum)
         member.share, member.momentum = float(shares[training.index(member)]), float(momentum.weight)
         if len(training) > 1 or not work.steps:  # a worker that stood still while others went on has done less
             expected = (self.total - total_then) / sum(speeds)
-            member.share *= min(1.0, SLACK * work.steps / max(expected, 1e-9))
+            member.share *= min(1.0, SLACK * rows / max(expected, 1e-9))
         return momentum
 
 
@@ -57,6 +56,11 @@ def _trust(member: Member) -> float:
     """A latecomer's share starts small. Its weights have aged while it joined, and its optimizer has no history."""
     settled = max((member.turns + 0.5) / SETTLING_TURNS, member.age / SETTLING_STEPS)
     return min(1.0, settled) ** 2 if member.joined_at[1] > 0 else 1.0
+
+
+def _ratio(speed: float, own: float) -> float:
+    """Until a worker has reported its speed, it counts as an equal."""
+    return speed / own if speed and own else 1.0
 
 
 def _was_training(member: Member, since: float) -> bool:

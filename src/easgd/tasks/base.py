@@ -54,6 +54,10 @@ class Task(Protocol):
         """How many tokens a training row predicts, if all predict as many. `train.tokens` needs it."""
         return None
 
+    def saves_frozen_weights(self) -> bool:
+        """If not, checkpoints leave them to `build_model`, and `export` writes all the files, such as an adapter's."""
+        return True
+
     def export(self, model: nn.Module, folder: Path) -> None:
         """Write whatever is needed to use the model, beside its `model.safetensors`."""
 

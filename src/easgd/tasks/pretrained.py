@@ -1,5 +1,6 @@
 """`+experiment=finetune`: fine-tune a Hugging Face text classifier."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,14 +9,17 @@ from typing import Annotated, Any
 
 import torch
 from msgspec import Meta
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from easgd.data.corpus import Corpus, TextData, prepare_once
 from easgd.data.tokens import TokenRows, in_chunks
+from easgd.leasing.exports import TRAINED_WEIGHTS
 from easgd.tasks.text_classification import TokenClassification
 from easgd.util.checks import require
 from easgd.util.errors import UsageError
 from easgd.util.extras import import_extra
+from easgd.util.files import write_json
 
 
 @dataclass
@@ -29,8 +33,8 @@ class PretrainedConfig:
 
 class FineTuning(TokenClassification):
     def __init__(self, model: PretrainedConfig, data: TextData) -> None:
-        self._config, self._library = model, _transformers()
-        with _loading(model.name):
+        self._config, self._library = model, import_transformers()
+        with loading(model.name):
             self._tokenizer = self._library.AutoTokenizer.from_pretrained(model.name)
         self._tokenizer.model_max_length = min(self._tokenizer.model_max_length, model.max_length)
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
@@ -42,7 +46,7 @@ class FineTuning(TokenClassification):
         super().__init__(prepare_once(data, key, tokenise), data.balance)
 
     def build_model(self) -> nn.Module:
-        with _loading(self._config.name):
+        with loading(self._config.name):
             model = self._library.AutoModelForSequenceClassification.from_pretrained(
                 self._config.name,
                 id2label=dict(enumerate(self._names)),
@@ -64,17 +68,33 @@ class FineTuning(TokenClassification):
         super().export(model, folder)
         model.save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)
+        write_json(folder / "base.json", {"name": portable_name(self._config.name)})
 
 
 def load_scorer(folder: Path, classes: int) -> Callable[[Sequence[str]], Tensor]:
     """From an export: what gives the logits of some texts."""
-    library = _transformers()
+    library = import_transformers()
     tokenizer = library.AutoTokenizer.from_pretrained(folder)
-    model = library.AutoModelForSequenceClassification.from_pretrained(folder).eval()
+    load = library.AutoModelForSequenceClassification.from_pretrained
+    if (folder / TRAINED_WEIGHTS).exists():  # a standalone center's export, which was sent no frozen weights
+        base, config = (
+            json.loads((folder / "base.json").read_bytes())["name"],
+            library.AutoConfig.from_pretrained(folder),
+        )
+        with loading(base):
+            model = load(base, config=config, ignore_mismatched_sizes=True, dtype=torch.float32).eval()
+        model.load_state_dict(model.state_dict() | load_file(folder / TRAINED_WEIGHTS))
+    else:
+        model = load(folder).eval()
     return lambda texts: _logits(model, *_encode(tokenizer, texts).padded(torch.arange(len(texts))))
 
 
-def _transformers() -> Any:
+def portable_name(name: str) -> str:
+    """An export records its base model's name, and must find that from any folder."""
+    return str(path.resolve()) if (path := Path(name).expanduser()).is_dir() else name
+
+
+def import_transformers() -> Any:
     library = import_extra("transformers", "hf", "A Hugging Face model")
     library.logging.set_verbosity_error()  # it would report the new head on every rank
     library.logging.disable_progress_bar()
@@ -82,7 +102,7 @@ def _transformers() -> Any:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:

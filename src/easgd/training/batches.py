@@ -1,6 +1,5 @@
 """The job's training data as one numbered stream of batches, the same however many workers share it."""
 
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from easgd.data.shuffle import LazyShuffle
+from easgd.data.shuffle import LazyShuffle, derive_seed
 from easgd.tasks import Task
 from easgd.util.errors import UsageError
 
@@ -17,20 +16,20 @@ from easgd.util.errors import UsageError
 MAX_WHOLE_ROWS = 2**18
 
 
-def derive_seed(*parts: object) -> int:
-    """Unrelated random streams from one seed; `seed + rank` would make neighbouring seeds share them."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
-
-
 class BatchStream:
     def __init__(self, task: Task, batch_size: int, seed: int) -> None:
         if task.size("train") < 1:
             raise UsageError("the training split has no rows")
-        self._task, self._batch_size, self._seed = task, batch_size, seed
-        self.per_epoch = math.ceil(task.size("train") / batch_size)
+        self._task, self._seed = task, seed
         self.is_lazy = True
         """The first release drew an epoch's whole order at once, however long. Its runs keep that order."""
         self._epoch = lru_cache(maxsize=2)(self._draw_epoch)
+        self.resize(batch_size)
+
+    def resize(self, batch_size: int) -> None:
+        """A center's job keeps its first worker's batch size, whatever this worker's own is."""
+        self.batch_size, self.per_epoch = batch_size, math.ceil(self._task.size("train") / batch_size)
+        self._epoch.cache_clear()
 
     def count(self, epochs: float) -> int:
         """The batches in that many epochs."""
@@ -39,7 +38,7 @@ class BatchStream:
     def count_for_rows(self, rows: int) -> int:
         """The fewest batches that hold that many rows. The last of each epoch may be short."""
         epochs, rest = divmod(rows, self._task.size("train"))
-        return epochs * self.per_epoch + math.ceil(rest / self._batch_size)
+        return epochs * self.per_epoch + math.ceil(rest / self.batch_size)
 
     def reorder(self, seed: int, is_lazy: bool) -> None:
         self._seed, self.is_lazy = seed, is_lazy
@@ -53,8 +52,8 @@ class BatchStream:
         """In that range of batches. Other workers' lazy batches are not drawn just to be counted."""
         if not self._draws_lazily():
             return sum(len(self.rows(index)) for index in range(first, stop))
-        starts = (index % self.per_epoch * self._batch_size for index in range(first, stop))
-        return sum(min(self._batch_size, self._task.size("train") - start) for start in starts)
+        starts = (index % self.per_epoch * self.batch_size for index in range(first, stop))
+        return sum(min(self.batch_size, self._task.size("train") - start) for start in starts)
 
     def _draws_lazily(self) -> bool:
         has_own_order = getattr(self._task.epoch, "__func__", None) is not Task.epoch
@@ -63,8 +62,8 @@ class BatchStream:
     def _draw_epoch(self, epoch: int) -> Sequence[Tensor]:
         generator = torch.Generator().manual_seed(derive_seed(self._seed, "epoch", epoch))
         if self._draws_lazily():
-            return LazyShuffle(self._task.size("train"), self._batch_size, generator)
-        batches = self._task.epoch(self._batch_size, generator)
+            return LazyShuffle(self._task.size("train"), self.batch_size, generator)
+        batches = self._task.epoch(self.batch_size, generator)
         if len(batches) != self.per_epoch:
             raise UsageError(f"the task's epoch() gave {len(batches)} batches instead of {self.per_epoch}")
         return batches

@@ -180,7 +180,11 @@ class Config:
         return {k: v for k, v in self.flat().items() if k in _IDENTITY or not k.startswith(_CIRCUMSTANCES)}
 
     def identity_settings(self) -> dict[str, Any]:
-        return {key: value for key, value in self.flat().items() if key.startswith(_IDENTITY)}
+        """A center's job has a batch size of its own, so its workers may differ in theirs, as in their precision."""
+        settings = {key: value for key, value in self.flat().items() if key.startswith(_IDENTITY)}
+        if self.exchange.kind == "server":
+            return {key: value for key, value in settings.items() if key not in ("train.batch_size", "model.dtype")}
+        return settings
 
     def added_keys(self) -> dict[str, Any]:
         return ADDED_KEYS["every task"] | ADDED_KEYS.get(self.task["_target_"], {})

@@ -1,23 +1,14 @@
 """The one training loop."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Protocol
 
-from easgd.training.meter import Meter
+from easgd.leasing.share import Assignment
+from easgd.optim.meter import Meter
 from easgd.training.progress import Progress
 from easgd.training.worker import Worker
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """One step's work."""
-
-    batches: Sequence[int]
-    progress: float
-    """The share of the job's data that has been handed out. The learning rate follows it."""
 
 
 class Job(Protocol):
@@ -35,7 +26,7 @@ class Job(Protocol):
 
 
 def train(worker: Worker, job: Job, progress: Progress) -> None:
-    meter = Meter(worker)
+    meter = Meter(worker.optimizer)
 
     def report(done: float) -> None:
         figures = meter.read(job.wait_seconds)
@@ -44,8 +35,9 @@ def train(worker: Worker, job: Job, progress: Progress) -> None:
     with closing(progress):
         for assignment in job.assignments():
             began = time.perf_counter()
-            loss, gradient_norm = worker.step(assignment.batches, assignment.progress)
-            meter.add(loss, gradient_norm, time.perf_counter() - began)
+            loss, gradient_norm = worker.step_on(assignment.batches, assignment.progress)
+            meter.add_step(sum(map(len, assignment.batches)), time.perf_counter() - began)
+            meter.add_figures({"loss": loss, "gradient_norm": gradient_norm})
             if worker.counts.steps % worker.config.log.every_steps == 0:
                 report(assignment.progress)
         if meter.steps:

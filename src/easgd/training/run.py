@@ -29,6 +29,7 @@ logger = logging.getLogger("easgd")
 
 # Long enough for the workers of a launcher that was just killed to notice, save and exit.
 LOCK_WAIT_SECONDS = 5.0
+OWN_SETTINGS = ("train.batch_size", "train.accumulate", "train.precision")
 Agreement = Callable[[RankGroup], tuple[Config, Callable[[], Task]]]
 
 
@@ -101,6 +102,8 @@ def _check_same_job(worker: Worker, ranks: RankGroup) -> None:
     shared["log.paths_every_steps"] = config.log.paths_every_steps
     # A file may have another path on each node; the data's fingerprint speaks for its content.
     shared = {key: value for key, value in shared.items() if not key.startswith("data.")}
+    if config.exchange.kind == "server":  # its workers take their steps alone
+        shared = {key: value for key, value in shared.items() if key not in OWN_SETTINGS}
     identities = ranks.gather(worker.identity() | {"settings": shared}, "comparing settings")
     for rank, identity in enumerate(identities):
         if difference := identity_difference(identities[0], identity, ranks.name(0), ranks.name(rank)):

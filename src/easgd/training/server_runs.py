@@ -58,7 +58,7 @@ def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progres
                 stall=2 * max(exchange.timeout, exchange.absence),
             ),
         )
-        coupling, data = worker.optimizer.coupling, worker.task.fingerprint()
+        coupling, data = worker.controls.options.coupling, worker.task.fingerprint()
         service.replan(identity_of(worker.layout, coupling, None, data, job_settings(worker)), proposed_plan(worker))
     stop, everyone_left = StopRequest(), True
     try:
@@ -68,6 +68,8 @@ def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progres
             if service:  # only now, so that it is the host that seeds the center, which costs it no transfer
                 front = GlooFront(service, groups)
         summary = job.run(stop)
+        if service and summary and summary.succeeded:
+            job.export_whole(folder / "model")
     finally:
         client.close()
         if service:
@@ -102,6 +104,7 @@ def run_dialling(worker: Worker, folder: Path, progress: Progress) -> int:
         stop = StopRequest()
         steps_before = worker.counts.steps
         summary = job.run(stop)
+        has_whole = bool(summary and summary.succeeded and job.export_whole(own / "model"))
         save_paths(worker, RankGroup(None, exchange.timeout, alone=True), own)
     if summary and worker.counts.steps == steps_before:
         logger.warning("This center's job had no data left. A new job needs a center with another --dir.")
@@ -109,6 +112,8 @@ def run_dialling(worker: Worker, folder: Path, progress: Progress) -> int:
         logger.info("%s has left the job. Run the same command to join it again.", worker.name)
     elif summary.succeeded:
         logger.info("%s\nThe model, the curves and summary.json are in the center's folder.", summary.describe(None))
+    if has_whole:
+        logger.info("Frozen weights are not sent to the center. The model with them is in %s.", own / "model")
     return _exit_code(summary, stop)
 
 

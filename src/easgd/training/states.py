@@ -63,14 +63,18 @@ class States:
 class Weights:
     """A model's state, under the names that it has without `torch.compile`."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, with_frozen: bool = True) -> None:
         self._model = model
+        parameters = () if with_frozen else model.named_parameters(remove_duplicate=False)
+        self._left_out = {name for name, parameter in parameters if not parameter.requires_grad}
 
     def state_dict(self, keep_vars: bool = False) -> dict[str, Any]:
-        return {plain_name(name): value for name, value in self._model.state_dict(keep_vars=keep_vars).items()}
+        entries = self._model.state_dict(keep_vars=keep_vars).items()
+        return {plain_name(name): value for name, value in entries if name not in self._left_out}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._model.load_state_dict({name: state[plain_name(name)] for name in self._model.state_dict()})
+        names = [name for name in self._model.state_dict() if name not in self._left_out]
+        self._model.load_state_dict({name: state[plain_name(name)] for name in names}, strict=not self._left_out)
 
 
 class Fields:

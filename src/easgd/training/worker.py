@@ -1,9 +1,7 @@
 """One worker: its model and optimizer, and what it can do with them whichever exchange it uses."""
 
 import logging
-import shutil
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,25 +12,22 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from easgd import __version__
 from easgd.core.layout import Layout, named_parameters
 from easgd.core.manifest import manifest_of
-from easgd.core.rule import Coupling
-from easgd.exchange.client.exchange import ServerExchange
+from easgd.data.shuffle import derive_seed
+from easgd.leasing.exports import label_export
+from easgd.optim.controls import Controls
 from easgd.optim.optimizer import ElasticOptimizer
 from easgd.optim.recorder import Recorder
-from easgd.protocol.messages import Source
 from easgd.tasks import Split, Task
-from easgd.training.batches import BatchStream, derive_seed, to_device
+from easgd.training.batches import BatchStream, to_device
 from easgd.training.config import Config
 from easgd.training.states import Fields, RandomState, States, Weights, portable
 from easgd.training.update import GradientShaper, local_optimizer, rate_factor
 from easgd.util.checks import require
-from easgd.util.files import write_json
 
 logger = logging.getLogger("easgd")
 
-EXPORT_FORMAT = 1
 MAX_RECORDED_WEIGHTS = 1000
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -50,8 +45,6 @@ class Counts:
 
 
 class TrainerOptimizer(ElasticOptimizer):
-    """What a job needs beyond the public surface."""
-
     _has_explained_saved_center = True  # the docs of checkpoints do
 
     def __init__(self, optimizer: Optimizer, layout: Layout, **options: Any) -> None:
@@ -59,33 +52,8 @@ class TrainerOptimizer(ElasticOptimizer):
         self._layout = layout
         super().__init__(optimizer, **options)
 
-    @property
-    def coupling(self) -> Coupling:
-        return self._options.coupling
-
     def _new_layout(self) -> Layout:
         return self._layout
-
-    def join(self) -> None:
-        self._start()
-
-    def exchange_now(self) -> None:
-        (self._running or self._start()).exchange_all()
-
-    @property
-    def follows_link(self) -> bool:
-        return self._options.follows_link
-
-    def catch_up(self) -> None:
-        """`synchronize` without its last period, for which a job that has been told to stop may have no time."""
-        self._synchronize(sends_all=False)
-
-    def download(self, source: Source, into: Tensor) -> Future[Any]:
-        assert self._running and isinstance(self._running.exchange, ServerExchange)
-        return self._running.exchange.download(source, 0, into)
-
-    def restart_if_urgent(self) -> None:
-        (self._running or self._start()).restart_if_urgent()
 
 
 class Worker:
@@ -103,12 +71,12 @@ class Worker:
             device.type, enabled=needs_loss_scaling(config.train.precision, self.model, device)
         )
         self.layout = Layout(named_parameters(self.local.param_groups, self.model), self.model, config.easgd.buffers)
-        self.learning_rate = config.optimizer.lr
         self.recorder: Recorder | None = None
         self.untrained_loss: float | None = None
 
         self.states = States()
-        self.states.register("model", Weights(self.model))
+        self._weights = Weights(self.model, task.saves_frozen_weights())
+        self.states.register("model", self._weights)
         self.states.register("counts", Fields(self.counts))
         self.states.register("gradient", self._shape_gradients)
         self.states.register("scaler", self._scaler)
@@ -121,6 +89,7 @@ class Worker:
         self.optimizer = TrainerOptimizer(
             self.local, self.layout, **vars(self.config.easgd), model=self.model, **connector
         )
+        self.controls = Controls(self.optimizer)
         self.states.register("optimizer", self.optimizer)
         if every := self.config.log.paths_every_steps:
             limit = f"null for a model of more than {MAX_RECORDED_WEIGHTS:,} weights"
@@ -130,19 +99,21 @@ class Worker:
 
     def identity(self) -> dict[str, Any]:
         """What must match for two workers, or a run and a checkpoint, to belong together."""
-        weights = manifest_of({k: v for k, v in Weights(self.model).state_dict().items() if isinstance(v, Tensor)})
+        weights = manifest_of({k: v for k, v in self._weights.state_dict().items() if isinstance(v, Tensor)})
         return {"settings": self.config.identity_settings(), "data": self.task.fingerprint(), "weights": weights}
 
     def reseed(self) -> None:
         torch.manual_seed(derive_seed(self.config.seed, self.name, self.counts.steps))
 
     def step(self, batches: Sequence[int], progress: float) -> tuple[Tensor, Tensor]:
-        """One update from those batches of the stream. Returns the loss and gradient norm, on the device."""
-        self.learning_rate = self.config.optimizer.lr * rate_factor(self.config.schedule, progress)
+        """On the stream's batches with those numbers."""
+        return self.step_on([self.stream.rows(index) for index in batches], progress)
+
+    def step_on(self, all_rows: Sequence[Tensor], progress: float) -> tuple[Tensor, Tensor]:
+        """One update from the rows of some batches. Returns the loss and gradient norm, on the device."""
         for group in self.optimizer.param_groups:
-            group["lr"] = self.learning_rate
+            group["lr"] = self.config.optimizer.lr * rate_factor(self.config.schedule, progress)
         self.optimizer.zero_grad()
-        all_rows = [self.stream.rows(index) for index in batches]
         samples = sum(map(len, all_rows))
         losses = []
         for rows in all_rows:
@@ -190,18 +161,16 @@ class Worker:
     def export(self, center: Tensor, folder: Path, test_totals: dict[str, Tensor]) -> None:
         """Fill `folder` with a flat center as a model that stands alone."""
         with self.layout.holding(center):
-            weights = {k: v for k, v in Weights(self.model).state_dict().items() if isinstance(v, Tensor)}
-            # Copies, because safetensors refuses tied weights.
-            copies = {k: v.to("cpu", copy=True, memory_format=torch.contiguous_format) for k, v in weights.items()}
-            save_file(copies, folder / "model.safetensors", metadata={"format": "pt"})
+            if self.task.saves_frozen_weights():
+                weights = {k: v for k, v in self._weights.state_dict().items() if isinstance(v, Tensor)}
+                # Copies, because safetensors refuses tied weights.
+                copies = {k: v.to("cpu", copy=True, memory_format=torch.contiguous_format) for k, v in weights.items()}
+                save_file(copies, folder / "model.safetensors", metadata={"format": "pt"})
             self.task.export(self.model, folder)
         for name, figure in self.task.pictures(test_totals).items() if test_totals else ():
             (folder / "pictures").mkdir(exist_ok=True)
             figure.savefig(folder / "pictures" / f"{name}.png")
-        about = {"format_version": EXPORT_FORMAT, "easgd": __version__, "task": self.config.task["_target_"]}
-        write_json(folder / "easgd.json", about)
-        for path in folder.rglob("*.safetensors"):  # the library lets only their owner read them
-            shutil.copymode(folder / "easgd.json", path)
+        label_export(folder, self.config.task["_target_"])
 
     def state_dict(self, fetch_center: bool = False) -> dict[str, Any]:
         """All registered state, and beside it the center as a `state_dict` for the model."""
@@ -210,7 +179,7 @@ class Worker:
         if fetch_center:
             saved.update(zip(self.layout.named, self.layout.views(self.center()), strict=True))
         centers = {id(self.layout.named[name]): value for name, value in saved.items()}
-        live = Weights(self.model).state_dict(keep_vars=True)
+        live = self._weights.state_dict(keep_vars=True)
         # These share memory with the optimizer's and the model's entries, so the file holds each once.
         center = {name: centers.get(id(tensor), state["model"][name]) for name, tensor in live.items()}
         about = {"step": self.counts.steps, "identity": self.identity(), "settings": self.config.result_settings()}

@@ -109,6 +109,9 @@ class AddressConnector:
         self._address, self._worker_id = Address.parse(address), worker_id
         check_worker_id("worker_id", worker_id)
 
+    def dial(self, timeout: float) -> ClientThread:
+        return dial(self._address, Keys.find(), self._worker_id or new_worker_id(), timeout)
+
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """A worker takes the center's weights when it joins."""
 
@@ -142,7 +145,7 @@ class AddressConnector:
                 if tensor.requires_grad and tensor.numel()
             )
         )
-        client = dial(self._address, Keys.find(), self._worker_id or new_worker_id(), context.options.timeout)
+        client = self.dial(context.options.timeout)
         try:
             exchange, restart = ThreadConnector(client).open(context, offer)
         except BaseException:

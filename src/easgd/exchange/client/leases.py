@@ -4,8 +4,9 @@ import math
 import sys
 import threading
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from easgd.protocol import messages as m
 
@@ -15,7 +16,6 @@ MAX_POINTS = 256
 @dataclass
 class _HeldLease:
     granted: m.Lease
-    session: int
     taken: int = 0
     batches: int = 0
     steps: int = 0
@@ -29,6 +29,14 @@ class _HeldLease:
         return self.granted.ticket, self.batches, self.steps, self.samples
 
 
+class LeasedBatch(NamedTuple):
+    number: int
+    """In the job's stream of batches."""
+    position: int
+    """Where the job's schedule stands at it."""
+    lease: _HeldLease
+
+
 class LeaseQueue:
     """A lease counts as done once it has been trained on and, after that, every fragment has reached the center."""
 
@@ -36,7 +44,12 @@ class LeaseQueue:
         self.changed = threading.Condition()
         self.reply: m.ReportReply | None = None
         self.activity: m.Activity = "training"
-        self.lease_size = 1
+        self.lease_size = self.rows_per_step = 1
+        self.ends_job = False
+        self.evaluations: deque[m.Evaluation] = deque(maxlen=MAX_POINTS)
+        """The job's, for the training thread to take."""
+        self.evaluations_from: int | None = None
+        """With None, it hears of none."""
         self._points: deque[tuple[int, dict[str, float]]] = deque(maxlen=MAX_POINTS)
         self.begin_session(0)
 
@@ -45,7 +58,8 @@ class LeaseQueue:
         with self.changed:
             self._session, self._newest_ticket = session, 0
             self._waiting: deque[_HeldLease] = deque()
-            self._current: _HeldLease | None = None
+            self._taken: deque[_HeldLease] = deque()
+            """Those whose batches are all on their way to a step."""
             self._trained: list[_HeldLease] = []
             """Those not yet reported as done."""
             self._reported = self._confirmed = 0
@@ -59,26 +73,25 @@ class LeaseQueue:
             self.exhausted = False
             """The center had no data for this worker when last asked."""
 
-    def take(self, batches: int) -> tuple[range, int] | None:
-        """Up to that many batches for one step, and the job's position at the first."""
+    def take(self) -> LeasedBatch | None:
         with self.changed:
             if not self._waiting:
                 return None
-            lease = self._current = self._waiting[0]
-            first, position = lease.granted.start + lease.taken, lease.granted.position + lease.taken
-            lease.taken += min(batches, lease.left)
+            lease = self._waiting[0]
+            batch = LeasedBatch(lease.granted.start + lease.taken, lease.granted.position + lease.taken, lease)
+            lease.taken += 1
             if not lease.left:
-                self._waiting.popleft()
-            return range(first, lease.granted.start + lease.taken), position
+                self._taken.append(self._waiting.popleft())
+            return batch
 
-    def note_trained(self, samples: int) -> None:
-        """The step on the batches last taken has ended."""
+    def note_trained(self, first: LeasedBatch, completed: Iterable[tuple[LeasedBatch, int]]) -> None:
+        """A step has ended. It began in `first`, and used the last rows of those batches, given with their sizes."""
         with self.changed:
-            if lease := self._current:
-                lease.batches, lease.steps, lease.samples = lease.taken, lease.steps + 1, lease.samples + samples
-                self._current = None
-                if not lease.left:
-                    self._trained.append(lease)
+            first.lease.steps += 1
+            for batch, rows in completed:
+                batch.lease.batches, batch.lease.samples = batch.lease.batches + 1, batch.lease.samples + rows
+            while self._taken and self._taken[0].batches == self._taken[0].taken:
+                self._trained.append(self._taken.popleft())
 
     def is_low(self) -> bool:
         with self.changed:
@@ -109,7 +122,7 @@ class LeaseQueue:
     def spent(self) -> list[tuple[int, int, int, int]]:
         """All that has been trained on and not yet reported."""
         with self.changed:
-            leases = [*self._trained, *self._waiting, *filter(None, [self._current])]
+            leases = [*self._trained, *self._taken, *self._waiting]
             return [lease.trained() for lease in leases if lease.batches]
 
     def eval_task(self) -> tuple[m.EvalTask, int] | None:
@@ -143,6 +156,9 @@ class LeaseQueue:
                 "done": [lease.trained() for lease in self._trained[:done]],
                 "points": list(self._points),
                 "evaluation": self._evaluation,
+                "rows_per_step": self.rows_per_step,
+                "evaluations_from": self.evaluations_from,
+                "ends_job": self.ends_job,
             }
             # The report is retried until it arrives, or the session ends.
             self._trained, self._reported, self._evaluation = self._trained[done:], self._confirmed, None
@@ -152,8 +168,11 @@ class LeaseQueue:
     def absorb(self, report: m.Report, reply: m.ReportReply) -> None:
         with self.changed:
             for granted in reply.leases:
-                self._waiting.append(_HeldLease(granted, self._session))
+                self._waiting.append(_HeldLease(granted))
                 self._newest_ticket = max(self._newest_ticket, granted.ticket)
+            for evaluation in reply.evaluations:
+                self.evaluations.append(evaluation)
+                self.evaluations_from = evaluation.batches + 1
             self.reply, self._eval_task = reply, reply.eval_task
             self.exhausted = bool(report.want) and not reply.leases
             self.changed.notify_all()

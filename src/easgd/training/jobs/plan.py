@@ -37,13 +37,14 @@ def proposed_plan(worker: Worker) -> m.Plan:
         config=config.to_yaml(),
         untrained_loss=worker.untrained_loss,
         has_lazy_order=stream.is_lazy,
+        batch_size=stream.batch_size,
     )
 
 
 def budget_of(worker: Worker) -> int:
     train, stream = worker.config.train, worker.stream
     if train.steps:
-        return train.steps * train.accumulate
+        return math.ceil(train.steps * train.accumulate * train.batch_size / stream.batch_size)
     if not train.tokens:
         return stream.count(train.epochs)
     if not (tokens_per_row := worker.task.tokens_per_row()):

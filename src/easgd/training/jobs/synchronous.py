@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from easgd.exchange.collective.group import RankGroup
+from easgd.leasing.share import Assignment
 from easgd.protocol.messages import Totals
 from easgd.reporting.board import show_job, show_result
 from easgd.reporting.curves import Curves
@@ -25,7 +26,7 @@ from easgd.tasks import Split
 from easgd.training.checkpoints import Checkpoints
 from easgd.training.jobs.plan import proposed_plan
 from easgd.training.jobs.poll import Poll, Vote
-from easgd.training.loop import Assignment, train
+from easgd.training.loop import train
 from easgd.training.progress import Progress
 from easgd.training.states import Fields
 from easgd.training.worker import Worker
@@ -63,7 +64,7 @@ class SynchronousJob:
         self._totals, self._scores = Position(), Scoreboard(plan, self._plot)
         self._best, self._budget = self._scores.best, plan.budget
         self._checkpoints = Checkpoints(folder / "checkpoints", ranks, config.checkpoint.keep)
-        self._poll = Poll(ranks, worker.optimizer.follows_link)
+        self._poll = Poll(ranks, worker.controls.options.follows_link)
         worker.states.register("totals", Fields(self._totals))
         worker.states.register("best", self._best)
         self._step = 0
@@ -111,7 +112,8 @@ class SynchronousJob:
             totals.workers, totals.finished = self._ranks.size, False
             if self._ranks.rank in stepping:
                 mine, began = first + own * stepping.index(self._ranks.rank), time.perf_counter()
-                yield Assignment(range(mine, mine + own), min(1.0, (first + totals.batches) / 2 / self._budget))
+                batches = [stream.rows(index) for index in range(mine, mine + own)]
+                yield Assignment(batches, min(1.0, (first + totals.batches) / 2 / self._budget))
                 self._poll.note_own_step(time.perf_counter() - began)
 
             if self._scores.is_evaluation_due(first, totals.batches) and self.has_work():
@@ -160,7 +162,7 @@ class SynchronousJob:
         return summary
 
     def _validate(self) -> None:
-        self._worker.optimizer.catch_up()
+        self._worker.controls.catch_up()
         center = self._worker.center()
         metrics, _ = self._evaluate(center, "val")
         if self._scores.record_validation(metrics, center, self._reached()) and metrics and self._ranks.rank == 0:
@@ -190,7 +192,7 @@ class SynchronousJob:
         return self._worker.state_dict() | {"step": self._step}
 
     def _save(self) -> None:
-        self._worker.optimizer.catch_up()
+        self._worker.controls.catch_up()
         self._checkpoints.save(self._state(), final=self._totals.finished)
         self._saved_at = time.monotonic()
 

@@ -1,0 +1,300 @@
+"""`ElasticSampler`: the rows that a center leases to this worker, as a `DataLoader`'s batch sampler."""
+
+import json
+import logging
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor
+from torch.nn.modules.module import register_module_forward_hook
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Sampler
+
+from easgd.data.shuffle import LazyShuffle, derive_seed
+from easgd.exchange.client.connector import AddressConnector, ThreadConnector
+from easgd.leasing.exports import label_export, save_center
+from easgd.leasing.share import Assignment, Hooks, JobShare
+from easgd.optim.controls import Controls
+from easgd.optim.meter import Meter
+from easgd.optim.optimizer import ElasticOptimizer
+from easgd.protocol import messages as m
+from easgd.reporting.summary import Summary
+from easgd.util.checks import require
+from easgd.util.errors import ExchangeError, UsageError
+
+logger = logging.getLogger("easgd")
+
+RECORD_EVERY_STEPS = 10
+MAX_STEPS_AHEAD = 512
+"""More than any `DataLoader` fetches ahead."""
+LONG_STEP_SECONDS = 5.0
+STATE_FORMAT = 1
+
+
+class ElasticSampler(Sampler[list[int]]):
+    """Shares one job's data among all workers of a center. Fast workers get more, and a lost one's rows go out again.
+
+    Building it joins the job, so do that once the model is on its device and any saved state is loaded::
+
+        sampler = ElasticSampler(optimizer, len(dataset), batch_size=16, epochs=3)
+        loader = DataLoader(dataset, batch_sampler=sampler)
+        while not sampler.finished:
+            for batch in loader:
+                sampler.advance(scheduler)
+                ...
+                optimizer.step()
+                sampler.report(loss=loss)
+
+    Afterwards the model holds the job's final center, which is the same on every worker. The job's first worker sets
+    its budget, order and evaluations. One of the job's steps is as many rows as that worker has in a step.
+
+    Args:
+        optimizer: It must have a `server`. Each of its steps tells the sampler that some rows have been trained on.
+        rows: The length of the data set. With None, the rows count up from 0 without end, and `steps` is needed.
+        batch_size: This worker's own.
+        epochs: Passes over the data by all workers together. It may be a fraction.
+        steps: In place of `epochs`: the job's steps.
+        accumulate: Batches in each of this worker's steps. Every step gets exactly that many.
+        shuffle: Whether each epoch has a random order of its own, which follows from `seed`.
+        evaluate: Returns figures by name. The center asks one worker at a time, whose model meanwhile holds the center.
+        evaluate_every: In the job's steps. Default: each epoch. The last center is always evaluated.
+        best: The figure that picks the final center among those evaluated. Default: the last one is final.
+        maximize: Whether more of that figure is better.
+        export: Saves the model, which holds the final center, in the given folder. The center gets those files.
+            Default: the trained tensors by name, in model.safetensors, or in trained.safetensors if others are frozen.
+        must_match: Values by name. A worker whose values differ from the job's is refused.
+        settings: Values by name, such as a learning rate. The first worker's become every worker's `settings`.
+        resume: An earlier `state_dict()`. With it, a worker can restore the job's progress to a center that lost it.
+    """
+
+    def __init__(
+        self,
+        optimizer: ElasticOptimizer,
+        rows: int | None,
+        batch_size: int,
+        *,
+        epochs: float | None = None,
+        steps: int | None = None,
+        accumulate: int = 1,
+        shuffle: bool = True,
+        seed: int = 0,
+        evaluate: Callable[[], Mapping[str, float]] | None = None,
+        evaluate_every: int | None = None,
+        best: str | None = None,
+        maximize: bool = False,
+        export: Callable[[Path], None] | None = None,
+        must_match: Mapping[str, Any] | None = None,
+        settings: Mapping[str, Any] | None = None,
+        resume: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._controls = Controls(optimizer)
+        connector = _unused_connector(self._controls)
+        _check_sizes(rows, epochs, steps, batch_size=batch_size, accumulate=accumulate, evaluate_every=evaluate_every)
+        if resume and resume["format_version"] > STATE_FORMAT:
+            raise UsageError(f"this sampler's state has format {resume['format_version']}; upgrade easgd")
+        self._rows, self._accumulate, self._evaluate, self._export = rows, accumulate, evaluate, export
+        job_batch_size = (resume or {}).get("batch_size", batch_size * accumulate)
+        per_epoch = math.ceil(rows / job_batch_size) if rows else steps or 1
+        budget = steps or math.ceil((epochs or 0) * per_epoch)
+        proposed = {"epochs": epochs, "steps": steps, "shuffle": shuffle, "seed": seed, **(settings or {})}
+        self._plan = m.Plan(
+            budget=budget,
+            per_epoch=per_epoch,
+            evaluate_every=(evaluate_every or per_epoch) if evaluate else budget,
+            metric=best or "",
+            maximize=maximize,
+            patience=None,
+            settings=_as_json(proposed),
+            config=yaml.safe_dump({"train": json.loads(json.dumps(proposed)) | {"batch_size": job_batch_size}}),
+            has_lazy_order=True,
+            batch_size=job_batch_size,
+        )
+        self.summary: Summary | None = None
+        """The center's, once the job has ended."""
+
+        client = connector.dial(self._controls.options.timeout)
+        self.worker_id = client.session.worker
+        hooks = Hooks(self._follow, self._rows_of, self._judge)
+        self._share = JobShare(self._controls, client, self._plan, hooks, batch_size * accumulate, accumulate=1)
+        self._share.leases.evaluations_from = (resume or {}).get("evaluations_from", 0)
+        if resume and "past" in resume:
+            self._share.load_state_dict(dict(resume))
+        try:
+            data = f"{rows} rows" if rows else "a stream"
+            self._controls.join(ThreadConnector(client, data, _as_json(must_match or {})))
+        except BaseException:
+            client.close()
+            raise
+        self._share.follow_plan()
+        self._meter, self._steps, self._steps_at_last_end = Meter(optimizer), 0, -1
+        self._busy_at = self._busy_seconds()
+        optimizer.register_step_post_hook(self._note_step)
+
+    @property
+    def finished(self) -> bool:
+        """The job has ended, and the model holds its final center."""
+        return self.summary is not None
+
+    @property
+    def progress(self) -> float:
+        """How far the job is at this worker's next step, from 0 to 1."""
+        return self._share.progress
+
+    @property
+    def total_steps(self) -> int:
+        """The job's, for building a scheduler."""
+        return self._plan.budget
+
+    @property
+    def epoch(self) -> float:
+        return self.progress * self._plan.budget / self._plan.per_epoch
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {key: json.loads(value) for key, value in self._plan.settings.items()}
+
+    def advance(self, scheduler: LRScheduler, steps: int | None = None) -> None:
+        """In place of `scheduler.step()`, before each step. It was built for `steps`, by default `total_steps`."""
+        steps = steps or self.total_steps
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it steps before the optimizer
+            for _ in range(min(int(self.progress * steps), steps - 1) - scheduler.last_epoch):
+                scheduler.step()
+
+    def report(self, **figures: Tensor | float) -> None:
+        """Such as `loss`, for this worker's curves at the center. It does not wait for the device."""
+        self._meter.add_figures(figures)
+        self.note_busy()
+
+    def note_busy(self) -> None:
+        """Call it now and then within a step that may outlast the center's `--absence`, as `report` does."""
+        if self._busy_seconds() - self._busy_at > LONG_STEP_SECONDS:
+            self._share.note_held_up()
+
+    def take_evaluations(self) -> list[m.Evaluation]:
+        """The job's, whichever worker made them, since the last call. Each has `batches`, `worker` and `metrics`."""
+        news = self._share.leases.evaluations
+        return [news.popleft() for _ in range(len(news))]
+
+    def end_job(self) -> None:
+        """Stop early, for all workers. Go on until `finished`. To leave the job to the others, finish the optimizer."""
+        self._share.leases.ends_job = True
+
+    def state_dict(self) -> dict[str, Any]:
+        leases = self._share.leases
+        with leases.changed:  # an evaluation that came twice would count against early stopping's patience
+            untaken = leases.evaluations[0].batches if leases.evaluations else leases.evaluations_from
+        return {"format_version": STATE_FORMAT, "evaluations_from": untaken, **self._share.state_dict()}
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """It may end before the job does, so that the batches that a `DataLoader` has fetched ahead get their steps."""
+        if self.finished:
+            return
+        share = self._share
+        if share.untrained and self._steps == self._steps_at_last_end:
+            raise self._missing_steps()
+        steps_before = self._steps
+        for assignment in share.untrained:  # the loop has dropped them
+            yield from self._batches(assignment)
+        for assignment in share.assignments():
+            if len(share.untrained) > MAX_STEPS_AHEAD:
+                raise self._missing_steps()
+            yield from self._batches(assignment)
+        self._steps_at_last_end = steps_before
+        if (summary := share.summary) and not share.untrained:
+            self._conclude(summary)
+
+    def _batches(self, assignment: Assignment) -> Iterator[list[int]]:
+        rows = torch.cat(list(assignment.batches))
+        # The last step of an epoch may have fewer rows than batches. Some then come twice.
+        rows = rows[torch.arange(max(len(rows), self._accumulate)) % len(rows)]
+        return (batch.tolist() for batch in rows.tensor_split(self._accumulate))
+
+    def _missing_steps(self) -> UsageError:
+        return UsageError(
+            f"the sampler expects an optimizer step after every {self._accumulate} batch(es), but the loop takes "
+            "fewer; give the sampler the loop's `accumulate`"
+        )
+
+    def _conclude(self, summary: Summary) -> None:
+        if summary.error:
+            self._controls.abandon()
+            raise ExchangeError(summary.error)
+        if not self._steps:
+            logger.warning("This center's job had no data left. A new job needs a center with another --dir.")
+        self._controls.finish_with(self._share.final_center())
+        self.summary = summary
+
+    def _note_step(self, *_: object) -> None:
+        before, self._busy_at = self._busy_at, self._busy_seconds()
+        self._meter.add_step(self._share.note_trained(), self._busy_at - before)
+        self._steps += 1
+        if self._steps % RECORD_EVERY_STEPS == 0:
+            self._share.record(self._meter.read(self._share.wait_seconds))
+
+    def _busy_seconds(self) -> float:
+        return time.perf_counter() - self._share.wait_seconds - self._share.evaluation_seconds
+
+    def _follow(self, plan: m.Plan) -> None:
+        for key, own in self._plan.settings.items():
+            if (value := plan.settings.get(key, own)) != own:
+                logger.warning("%s=%s is ignored: the job's is %s", key, own, value)
+        self._plan = plan
+
+    def _rows_of(self, number: int) -> Tensor:
+        size, settings = self._plan.batch_size, self.settings
+        if self._rows is None:
+            return torch.arange(number * size, (number + 1) * size)
+        epoch, position = divmod(number, self._plan.per_epoch)
+        if not settings["shuffle"]:
+            return torch.arange(position * size, min(self._rows, (position + 1) * size))
+        generator = torch.Generator().manual_seed(derive_seed(settings["seed"], "epoch", epoch))
+        return LazyShuffle(self._rows, size, generator)[position]
+
+    def _judge(self, center: Tensor, export_to: Path | None) -> dict[str, float]:
+        with self._controls.holding(center), self._staying_alive():
+            if export_to is None:
+                return {name: float(value) for name, value in self._evaluate().items()} if self._evaluate else {}
+            if self._export:
+                self._export(export_to)
+            else:
+                save_center(export_to / "model.safetensors", self._controls.layout, center)
+        label_export(export_to, "easgd.ElasticSampler")
+        return {}
+
+    @contextmanager
+    def _staying_alive(self) -> Iterator[None]:
+        """A long evaluation takes no step. Its forward passes show the center that this worker is not stuck."""
+        with register_module_forward_hook(lambda *_: self._share.beat()):
+            yield
+
+
+def _unused_connector(controls: Controls) -> AddressConnector:
+    if controls.has_started:
+        raise UsageError("build the sampler before the optimizer's first step, and only one for each optimizer")
+    if not isinstance(connector := controls.connector, AddressConnector):
+        raise UsageError(
+            "ElasticSampler needs an optimizer with server='host:port'; over the all-reduce, use DistributedSampler"
+        )
+    return connector
+
+
+def _check_sizes(rows: int | None, epochs: float | None, steps: int | None, **counts: int | None) -> None:
+    for name, count in (counts | {"rows": rows, "steps": steps}).items():
+        require(count is None or (isinstance(count, int) and count > 0), name, count, "a whole number above 0")
+    require(epochs is None or 0 < epochs < math.inf, "epochs", epochs, "above 0")
+    if (epochs is None) == (steps is None) or not (rows or steps):
+        raise UsageError("give either epochs or steps, and with rows=None, steps")
+
+
+def _as_json(values: Mapping[str, Any]) -> dict[str, str]:
+    texts = {key: json.dumps(value, sort_keys=True) for key, value in values.items()}
+    for key, text in texts.items():
+        require(len(text) <= 512, key, f"{text[:40]}...", "at most 512 characters of JSON")
+    return texts

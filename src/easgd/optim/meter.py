@@ -1,0 +1,58 @@
+"""One worker's figures over the steps since they were last read."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from easgd.optim.optimizer import ElasticOptimizer
+
+
+class Meter:
+    """Reading waits for the device, so it is done only every few steps."""
+
+    steps: int
+    _samples: int
+    _seconds: float
+
+    def __init__(self, optimizer: ElasticOptimizer) -> None:
+        self._optimizer = optimizer
+        self._restart(job_wait_seconds=0.0)
+
+    def add_step(self, samples: int, seconds: float) -> None:
+        self.steps, self._samples, self._seconds = self.steps + 1, self._samples + samples, self._seconds + seconds
+        self._learning_rate = self._optimizer.param_groups[0].get("lr", 0.0)
+
+    def add_figures(self, figures: Mapping[str, Tensor | float]) -> None:
+        """Such as the loss. Each is read as its mean."""
+        for name, value in figures.items():
+            self._figures[name].append(torch.as_tensor(value).detach())
+
+    def read(self, job_wait_seconds: float) -> dict[str, float]:
+        """`job_wait_seconds` is all the time so far that the job has kept this worker waiting between steps."""
+        before, stats, began = self._stats, self._optimizer.stats(), time.perf_counter()
+        means = {f"worker/{name}": float(torch.stack(values).float().mean()) for name, values in self._figures.items()}
+        now = time.perf_counter()
+        exchanging, waiting = stats.exchange_seconds - before.exchange_seconds, stats.wait_seconds - before.wait_seconds
+        computing = max(0.0, self._seconds + now - began - exchanging - waiting)
+        figures = means | {
+            "worker/distance_from_center": stats.distance,
+            "worker/learning_rate": float(self._learning_rate),
+            "speed/samples_per_second": self._samples / (now - self._began),
+            "speed/bytes_sent": stats.bytes_sent,
+            "speed/tau": stats.tau,
+            "ms_per_step/computing": 1e3 * computing / self.steps,
+            "ms_per_step/exchanging": 1e3 * exchanging / self.steps,
+            "ms_per_step/waiting": 1e3 * (waiting + job_wait_seconds - self._job_wait_seconds) / self.steps,
+        }
+        self._restart(job_wait_seconds)
+        return figures
+
+    def _restart(self, job_wait_seconds: float) -> None:
+        self._figures: defaultdict[str, list[Tensor]] = defaultdict(list)
+        self.steps, self._samples, self._seconds = 0, 0, 0.0
+        self._job_wait_seconds = job_wait_seconds
+        self._stats = self._optimizer.stats()
+        self._began = time.perf_counter()
