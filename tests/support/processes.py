@@ -23,7 +23,10 @@ TESTS = Path(__file__).parents[1]
 DEADLINE = int(os.environ.get("EASGD_TEST_DEADLINE", 200))
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["torch._dynamo", "easgd.train", "easgd.center", "easgd.status", "pytest"])
+HUGGING_FACE = ["easgd.hf", "peft", "transformers.models.llama.modeling_llama"]  # passed over where not installed
+context.set_forkserver_preload(
+    ["torch._dynamo", "easgd.train", "easgd.center", "easgd.status", "pytest", *HUGGING_FACE]
+)
 started = []
 
 

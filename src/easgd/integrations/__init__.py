@@ -1,0 +1,1 @@
+"""Hugging Face's `Trainer`. The public names are in `easgd.hf`."""

@@ -1,0 +1,128 @@
+"""Where `Trainer` is made to train elastically. What then happens is in `allreduce.py` and `leased.py`."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from transformers import Trainer
+
+from easgd.integrations import refusals
+from easgd.integrations.allreduce import AllReduceTraining
+from easgd.integrations.leased import LeasedTraining
+from easgd.integrations.training import Training
+from easgd.optim.optimizer import ElasticOptimizer
+
+if TYPE_CHECKING:
+    _Base = Trainer
+else:
+    _Base = object
+
+
+class ElasticMixin(_Base):
+    """Makes a subclass of `Trainer` elastic: `class ElasticSFTTrainer(ElasticMixin, SFTTrainer): pass`.
+
+    Args:
+        elastic: Options of `easgd.ElasticOptimizer`, with `rule="streaming"` by default. With a `server`, all machines
+            that run the script share one job. Without one, the ranks of `torchrun` exchange in place of DDP.
+
+    Evaluations, checkpoints and saved models are of the center. After `train()`, the model holds the final center.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if Trainer in cls.__mro__[: cls.__mro__.index(ElasticMixin)]:
+            raise TypeError(f"ElasticMixin must come before the trainer among the bases of {cls.__name__}")
+
+    def __init__(self, *args: Any, elastic: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        self.elastic = {"rule": "streaming", **(elastic or {})}
+        refusals.check_options(self.elastic)
+        self._training: Training | None = None
+        self.elastic_optimizer: ElasticOptimizer | None = None
+        """That of the latest `train()`, for its `stats()`."""
+        super().__init__(*args, **kwargs)
+        refusals.check_trainer(self, has_server=self._has_server)
+        self.args.average_tokens_across_devices = False  # each worker's gradient is its own
+
+    @property
+    def _has_server(self) -> bool:
+        return self.elastic.get("server") is not None
+
+    def create_accelerator_and_postprocess(self) -> None:
+        refusals.check_arguments(self.args)  # before Accelerate sets any of it up
+        super().create_accelerator_and_postprocess()
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kw: Any) -> Any:
+        if trial is not None and self._has_server:
+            raise refusals.refusal("hyperparameter_search", "a center serves one job; give each trial its own")
+        self._training = training = (LeasedTraining if self._has_server else AllReduceTraining)(self, self.elastic)
+        try:
+            return super().train(training.checkpoint_to_resume(resume_from_checkpoint), trial, *args, **kw)
+        finally:
+            self._training = None
+            training.close()
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        with self._training.evaluating() if self._training else nullcontext():
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._holding_center():
+            return super().predict(*args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with self._holding_center():
+            super().save_model(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        if self._training:
+            self._training.note_loss(loss * self.current_gradient_accumulation_steps)
+        return loss
+
+    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
+        values = super().set_initial_training_values(*args, **kwargs)
+        return self._training.loop_sizes(values) if self._training else values
+
+    def _holding_center(self) -> AbstractContextManager[None]:
+        return self._training.holding_center() if self._training else nullcontext()
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
+        """Prepared as for evaluation, a model gets its precision and its device, but no DDP."""
+        model = super()._wrap_model(model, training, dataloader)
+        return (
+            self.accelerator.prepare_model(model, evaluation_mode=True) if training and model is self.model else model
+        )
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        position = super()._init_training_state(*args, **kwargs)
+        return (0, 0) if self._has_server else position  # a center knows which rows are left
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+        model, loader = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        assert self._training
+        return model, self._training.begin(loader, max_steps, resume_from_checkpoint)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if self._training and self.control.should_training_stop:
+            self._training.finish()  # first, so that the last evaluation and checkpoint are of the final model
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with self._training.checkpointing() if self._training else nullcontext():
+            super()._save_checkpoint(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        if not self._has_server:  # a center has chosen already, among the evaluations of all machines
+            super()._load_best_model()
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._training
+        self._training.finish()
+        output = super()._finalize_training(*args, **kwargs)
+        self._training.after_loading_the_best()
+        return output
+
+
+class ElasticTrainer(ElasticMixin, Trainer):
+    """`Trainer`, with one more argument: `elastic`. See `ElasticMixin`."""
