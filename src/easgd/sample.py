@@ -1,4 +1,4 @@
-"""Draw text from a finished run of +experiment=gpt or +experiment=lm:
+"""Draw text from a finished run of +experiment=gpt, lm or lora:
 
 python -m easgd.sample RUN_DIR --prompt "ROMEO:"
 """
@@ -14,24 +14,31 @@ from safetensors.torch import load_file
 
 from easgd.cli.command import exit_code, new_parser
 from easgd.tasks.gpt import ExportedGPT
+from easgd.tasks.lora import ExportedAdapter
 from easgd.tasks.models.char_lstm import CharLSTM, CharLSTMConfig
 from easgd.util.checks import require
 from easgd.util.errors import UsageError
 
 
-def load(folder: Path) -> CharLSTM | ExportedGPT:
+def load(folder: Path) -> CharLSTM | ExportedGPT | ExportedAdapter:
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder")
     folder = folder / "model" if (folder / "model").is_dir() else folder
     try:
+        if (folder / "adapter_config.json").exists():
+            return ExportedAdapter(folder)
         if (folder / "tokenizer.json").exists():
             return ExportedGPT(folder)
         alphabet, config = (json.loads((folder / f"{name}.json").read_bytes()) for name in ("alphabet", "config"))
         model = CharLSTM(CharLSTMConfig(**config), alphabet)
         model.load_state_dict(load_file(folder / "model.safetensors"))
+    except UsageError:
+        raise
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         cause = str(error).splitlines()[0]
-        raise UsageError(f"{folder} does not hold the model of a finished +experiment=gpt or lm ({cause})") from None
+        raise UsageError(
+            f"{folder} does not hold the model of a finished +experiment=gpt, lm or lora ({cause})"
+        ) from None
     return model.eval()
 
 
@@ -44,7 +51,7 @@ def sample(arguments: argparse.Namespace) -> None:
 def main() -> int:
     parser = new_parser("sample", __doc__)
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="or its model/ folder")
-    parser.add_argument("--prompt", default="", help="the text to continue")
+    parser.add_argument("--prompt", default="", help="the text to continue, or for a model tuned on prompts, to answer")
     parser.add_argument(
         "--length", type=int, default=500, help="tokens to add, which for lm are characters (default: %(default)s)"
     )

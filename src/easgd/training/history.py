@@ -19,7 +19,7 @@ ADDED_KEYS: dict[str, dict[str, Any]] = {
 }
 
 # Files in configs/ that the first release lacked. Hydra prefers them to a user's own of the same name, which must win.
-ADDED_CONFIGS = ["experiment/gpt.yaml", "size/1m.yaml", "size/12m.yaml", "size/124m.yaml"]
+ADDED_CONFIGS = ["experiment/gpt.yaml", "experiment/lora.yaml", "size/1m.yaml", "size/12m.yaml", "size/124m.yaml"]
 
 # For each release that changed defaults, the oldest first: the files in configs/, and the values that they had before.
 # Such as {"experiment/lstm.yaml": {"easgd.rule": "delayed"}}. Entry N restores generation N of the defaults.
