@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 ARGS ?=
 DATA ?= data
 
-.PHONY: install train test test-gpu test-docker lint bench paper bench-faults bench-overhead bench-gpu
+.PHONY: install train test test-gpu test-docker lint bench paper bench-faults bench-finetune bench-overhead bench-gpu
 
 install: $(VENV)/.installed
 
@@ -74,6 +74,9 @@ paper: install
 
 bench-faults: install $(VENV)/peers
 	$(BIN)/python -m benchmarks.faults $(ARGS)
+
+bench-finetune: install
+	$(BIN)/python -m benchmarks.finetune --data $(DATA) $(ARGS)
 
 bench-overhead: install
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
