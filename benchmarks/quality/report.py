@@ -51,16 +51,16 @@ def _details(tuned: dict[str, Any], runs: Runs, scenario: Scenario) -> list[str]
     lines = [
         f"## {scenario.title}",
         "",
-        "| Method | Time | Loss | By seed | Share | Seconds | Batches | Settings | Trials |",
+        "| Method | Time | Loss | By seed | Share | Seconds | Settings | Trials |",
     ]
-    lines.append("|---" * 9 + "|")
+    lines.append("|---" * 8 + "|")
     single, limit = loss_of(runs, scenario, "single"), loss_of(runs, scenario, "limit")
     for method, factor in rows(scenario) if single and limit else ():
         if loss := loss_of(runs, scenario, method, factor):
             found, trials = runs_of(runs, scenario, method, factor), tuned[tuned_key(scenario, method)]
-            means = [statistics.fmean(run.get(key, 0) for run in found) for key in ("seconds", "steps")]
+            seconds = statistics.fmean(run.get("seconds", 0) for run in found)
             cells = [METHODS[method], f"{factor:g}", f"{loss:.3f}", ", ".join(f"{run['loss']:.3f}" for run in found)]
-            cells += [f"{share(single, limit, loss):.0%}", *(f"{mean:,.0f}" if mean else "" for mean in means)]
+            cells += [f"{share(single, limit, loss):.0%}", f"{seconds:,.0f}" if seconds else ""]
             cells.append(", ".join(f"{key}: {value}" for key, value in trials[0]["settings"].items()))
             lines.append(f"| {' | '.join(cells)} | {0 if method in EASGD else len(trials)} |")
     return [*lines, ""]
@@ -80,7 +80,7 @@ def _transfer(runs: Runs) -> list[str]:
 
 
 def _plot(runs: Runs, path: Path) -> None:
-    figure, methods = Figure(figsize=(11, 3.4), layout="constrained"), list(METHODS)[::-1]
+    figure, methods = Figure(figsize=(10, 3.8), layout="constrained"), list(METHODS)[::-1]
     for name, axes in zip(("uneven", "equal", "eight"), figure.subplots(1, 3, sharey=True), strict=True):
         scenario = SCENARIOS[name]
         if not (single := loss_of(runs, scenario, "single")) or not (limit := loss_of(runs, scenario, "limit")):
@@ -95,9 +95,10 @@ def _plot(runs: Runs, path: Path) -> None:
                 axes.plot(losses, [place] * len(losses), "|", color=colour)
                 axes.plot(mean, place, "o", color=colour)
         axes.axvline(single, color="lightgray", zorder=0)
-        axes.set(title=scenario.title, xlabel="test loss at equal time (lower is better)", xlim=(left, right))
+        axes.set(title=scenario.title.replace(", ", ",\n"), xlim=(left, right))
         axes.title.set_fontsize(10)
         axes.set_yticks(range(len(methods)), [METHODS[method] for method in methods], fontsize=9)
+    figure.supxlabel("Test loss at equal time; lower is better. Dots are means, and ticks are seeds.", fontsize=10)
     figure.savefig(path, dpi=100)
 
 

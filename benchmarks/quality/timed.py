@@ -89,7 +89,7 @@ class Run:
         finally:
             for child in self._children:
                 child.kill()
-        figures = {"seconds": round(result["seconds"], 1), "steps": sum(self._steps)}
+        figures = {"seconds": round(result["seconds"], 1)} | ({"steps": sum(self._steps)} if any(self._steps) else {})
         return {"loss": judge.judge(result["candidates"], "test")["loss"]} | figures
 
     def _start(self, name: str, host: int, action: Callable[..., None], *arguments: Any) -> Any:
@@ -172,7 +172,6 @@ class Run:
             if not padding:  # DDP exchanges inside its backward pass, so its padding comes first
                 time.sleep(steps * seconds)
                 worker.train((number + 0.5) / rounds.count, steps)
-            self._steps[rank] += steps
         if rank == 0:
             self._hand_over(contender.candidates())
         time.sleep(PATIENCE * self._seconds)
