@@ -25,7 +25,7 @@ BUSY = "import torch\nwhile True: torch.ones(256, 576) @ torch.ones(576, 1536)"
 
 
 class Clock(TrainerCallback):
-    """Logs when each step ends, and how far the job is. With `seconds`, it ends training then."""
+    """Logs each step's end, the job's progress and the step's passes' time. With `seconds`, it ends training then."""
 
     def __init__(self, log: Path, seconds: float, rows: int) -> None:
         self._log, self._seconds, self.began = log, seconds, time.monotonic()
@@ -36,10 +36,16 @@ class Clock(TrainerCallback):
         progress = (time.monotonic() - self.began) / self._seconds
         return max(0.0, min(progress / WARMUP, (1 - progress) / (1 - WARMUP)))
 
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._step_began = time.monotonic()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._passes = time.monotonic() - self._step_began
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         done = state.epoch * self._steps_per_epoch / JOB_STEPS
         with self._log.open("a") as file:
-            print(json.dumps([elapsed := time.monotonic() - self.began, done]), file=file)
+            print(json.dumps([elapsed := time.monotonic() - self.began, done, self._passes]), file=file)
         control.should_training_stop |= 0 < self._seconds < elapsed
 
 
@@ -72,8 +78,14 @@ def steps_of(folder: Path) -> list[list[float]]:
 
 
 def step_rate(folder: Path, until: float) -> float:
-    times = [elapsed for elapsed, _ in steps_of(folder) if elapsed <= until]
+    times = [elapsed for elapsed, *_ in steps_of(folder) if elapsed <= until]
     return (len(times) - 1) / (times[-1] - times[0])
+
+
+def share_in_passes(folder: Path) -> float:
+    """Of the time, in forward and backward passes. Unlike a step rate, it does not move with the processor's speed."""
+    first, *rest = steps_of(folder)
+    return sum(passes for *_, passes in rest) / (rest[-1][0] - first[0])
 
 
 def start(lab: Lab, data: Path, seed: int, seconds: float) -> tuple[list[Path], list[Any]]:
@@ -93,7 +105,7 @@ def measure(data: Path, folder: Path, seed: int) -> dict[str, Any]:
     with Lab(folder / "together") as lab:
         center = lab.python("center", "easgd.center", "--listen", CENTER, "--dir", lab.folder / "center")
         together, (survivor, victim) = start(lab, data, seed, 0)
-        wait_until(lambda: any(done >= 0.5 for _, done in steps_of(together[0])), "half of the job", PATIENCE)
+        wait_until(lambda: any(done >= 0.5 for _, done, _ in steps_of(together[0])), "half of the job", PATIENCE)
         victim.kill()
         # The survivor must not gain from an idle neighbour, which the machines that train alone do not have.
         lab.start("neighbour", sys.executable, "-c", BUSY)
@@ -107,10 +119,12 @@ def measure(data: Path, folder: Path, seed: int) -> dict[str, Any]:
         if any(process.wait(PATIENCE) for process in processes):
             raise SystemExit(f"a machine failed; see {lab.folder}")
     rates = (step_rate(a, killed_at) / step_rate(b, killed_at) for a, b in zip(together, alone, strict=True))
+    both = together + alone
     return {
         "together": ours | {"killed_after_seconds": round(killed_at, 1), "summary": summary},
         "alone": {path.name: json.loads(path.with_suffix(".json").read_bytes()) for path in alone},
         "step_rate_against_alone": {path.name: round(rate, 3) for path, rate in zip(alone, rates, strict=True)},
+        "share_in_passes": {f"{path.parent.name}/{path.name}": round(share_in_passes(path), 4) for path in both},
     }
 
 
