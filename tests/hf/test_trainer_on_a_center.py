@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from itertools import groupby
 
 import datasets
 import pytest
@@ -100,7 +101,9 @@ def test_a_machine_that_resumes_does_not_count_old_evaluations_against_its_patie
     first = machine(base, center, tmp_path / "a", leave_at=48, **options).result()
     (tmp_path / "a").rename(tmp_path / "b")  # and so it has another name, as it does by default
     second = machine(base, center, tmp_path / "b", **options).result()
-    assert len(first["evaluations"]) > 2 and len(set(second["evaluations"])) == len(second["evaluations"])
+    # Two evaluations in a row may find the center unchanged. Old ones that came again would not be in a row.
+    distinct = [loss for loss, _ in groupby(second["evaluations"])]
+    assert len(first["evaluations"]) > 2 and len(set(distinct)) == len(distinct), second["evaluations"]
     assert runs.summary(center.folder)["status"] == "completed"
 
 

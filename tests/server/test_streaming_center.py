@@ -150,7 +150,7 @@ def test_joining_looking_and_leaving_cost_a_quarter_of_a_copy_on_a_slow_link(cen
     first, seeder = walker(center.address, wire="float32")
     seeder.step()
     seeder.finish()
-    with Proxy(center, bytes_per_second=100_000) as proxy:
+    with Proxy(center, bytes_per_second=50_000) as proxy:  # an exact copy would take over 3 s
         point, optimizer = walker(proxy.address, seed=1)
         optimizer.step()
         assert proxy.bytes_down < 1.5 * SIZE
