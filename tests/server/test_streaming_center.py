@@ -151,7 +151,7 @@ def test_joining_looking_and_leaving_cost_a_quarter_of_a_copy_on_a_slow_link(cen
     seeder.step()
     seeder.finish()
     with Proxy(center, bytes_per_second=50_000) as proxy:  # an exact copy would take over 3 s
-        point, optimizer = walker(proxy.address, seed=1)
+        point, optimizer = walker(proxy.address, seed=1, alpha=1.0)
         optimizer.step()
         assert proxy.bytes_down < 1.5 * SIZE
         torch.testing.assert_close(point, first, rtol=0, atol=0.05)
