@@ -19,9 +19,7 @@ data:
   sheet: null # of a workbook
 
 easgd:
-  rule: delayed
-  wire: ${unless_streaming:int8}
-  tau: ${unless_streaming:8}
+  rule: streaming
 
 optimizer:
   name: muon
