@@ -20,8 +20,8 @@ model:
   flip: true # and mirror half of them
 
 easgd:
-  rule: delayed
-  wire: ${unless_streaming:int8}
+  rule: streaming
+  wire: ${unless_streaming:int8} # these two are for the other rules; streaming chooses its own
   tau: ${unless_streaming:8}
 
 optimizer:

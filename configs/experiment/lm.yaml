@@ -17,8 +17,8 @@ model:
   dropout: 0.0
 
 easgd:
-  rule: delayed
-  wire: ${unless_streaming:int8}
+  rule: streaming
+  wire: ${unless_streaming:int8} # these two are for the other rules; streaming chooses its own
   tau: ${unless_streaming:8}
 
 optimizer:

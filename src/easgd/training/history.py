@@ -22,5 +22,7 @@ ADDED_KEYS: dict[str, dict[str, Any]] = {
 ADDED_CONFIGS = ["experiment/gpt.yaml", "experiment/lora.yaml", "size/1m.yaml", "size/12m.yaml", "size/124m.yaml"]
 
 # For each release that changed defaults, the oldest first: the files in configs/, and the values that they had before.
-# Such as {"experiment/lstm.yaml": {"easgd.rule": "delayed"}}. Entry N restores generation N of the defaults.
-EARLIER_DEFAULTS: list[dict[str, dict[str, Any]]] = []
+# Entry N restores generation N of the defaults.
+EARLIER_DEFAULTS: list[dict[str, dict[str, Any]]] = [
+    {f"experiment/{name}.yaml": {"easgd.rule": "delayed"} for name in ("cifar", "lm")},
+]
