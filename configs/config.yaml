@@ -20,6 +20,7 @@ easgd:
   center_momentum: ${unless_streaming:0.0} # not for the paper's rule
   fragments: ${unless_streaming:1} # parts of the model that are exchanged in turn, each once a period; or auto
   offload: null # on a GPU, keep the elastic state in host memory; if null, only where it is large
+  island: null # ddp or fsdp2 makes each node one worker, whose ranks share its link; if null, each rank is a worker
   buffers: [] # patterns for the names of buffers that learn, such as a codebook, which then travel like weights
   outlier_ratio: 30.0 # an update this many times the recent ones is dropped, and its worker reset; null lets all pass
 
@@ -45,7 +46,7 @@ train:
   epochs: 10 # passes over the data by all workers together; may be a fraction
   steps: null # in place of epochs: optimizer steps by all workers together
   tokens: null # in place of epochs, for a language model: tokens that all workers together train on, such as 2.5e9
-  batch_size: 64 # rows in one forward pass of one worker
+  batch_size: 64 # rows in one forward pass of one rank
   accumulate: 1 # batches in one step
   precision: fp32 # fp32, or mixed precision with bf16 or fp16
 

@@ -9,6 +9,7 @@ import logging
 import random
 from collections import Counter
 from collections.abc import Generator, Iterable
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,11 @@ from unittest import mock
 import torch
 
 from easgd.core.fragments import split_into_fragments
+from easgd.exchange.base import Update
 from easgd.exchange.client import transfers
 from easgd.exchange.client.center_copy import CenterCopy
 from easgd.exchange.client.session import Session
+from easgd.exchange.client.store import LocalStore
 from easgd.protocol import messages as m
 from easgd.server.center import Center
 from easgd.server.members import Limits
@@ -42,7 +45,8 @@ class _SessionEndedError(Exception):
 class _Worker:
     def __init__(self, world: "_World", slot: int) -> None:
         self.world, self.slot, self.x = world, slot, torch.ones(SIZE)
-        self.session, self.copy = Session(f"w{slot}", "the center"), CenterCopy(torch.ones(SIZE), FRAGMENTS, None, [])
+        self.store = LocalStore(torch.ones(SIZE), FRAGMENTS)
+        self.session, self.copy = Session(f"w{slot}", "the center"), CenterCopy(self.store)
         self.leases, self.steps, self.restarted_in = self.session.take_part_in(PLAN), 0, 0
         self.leases.lease_size = 2
         self.is_dead = False
@@ -108,7 +112,7 @@ class _Worker:
         for fragment in FRAGMENTS:
             yield from self.transfer(self.copy.fetch(session, fragment))
         if session.unfit_since > self.restarted_in:
-            self.x, self.restarted_in = self.copy.values.clone(), session.number
+            self.x, self.restarted_in = self.store.values.clone(), session.number
 
     def work(self) -> Process:
         session, leases = self.session, self.leases
@@ -138,12 +142,13 @@ class _Worker:
         session, leases = self.session, self.leases
         for fragment in FRAGMENTS:
             chunk = yield from self.transfer(self.copy.fetch(session, fragment))
-            gap = self.x[fragment.span] - self.copy.values[fragment.span]
+            gap = self.x[fragment.span] - self.store.values[fragment.span]
             if not gap.isfinite().all():
                 yield from self.transfer([transfers.Call(m.Diverged(session.sender, leases.spent()))])
             covered = leases.cover(session.number, fragment.index, len(FRAGMENTS))
+            payload_of = partial(self.store.outgoing, Update(fragment, gap, gap.norm()))
             yield from self.transfer(
-                transfers.push(session, fragment.start, len(fragment), gap, None, 1 / chunk.workers, 1.0, 0)
+                transfers.push(session, fragment.start, len(fragment), payload_of, None, 1 / chunk.workers, 1.0, 0)
             )
             leases.confirm(session.number, fragment.index, covered)
             self.x[fragment.span] -= 0.5 * gap

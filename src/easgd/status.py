@@ -21,6 +21,7 @@ from easgd.util.errors import ExchangeError
 COLUMNS = {
     "id": ("worker", ""),
     "state": ("state", ""),
+    "ranks": ("ranks", ","),
     "steps_per_second": ("steps/s", ".1f"),
     "exchanges": ("exchanges", ","),
     "staleness": ("staleness", ","),
@@ -56,7 +57,8 @@ def render(status: dict[str, Any]) -> str:
         if job["best"]:
             lines.append(f"Best center on validation: {format_metrics(job['best'])}")
     table = [[title for title, _ in COLUMNS.values()]]
-    table += [[format(worker[key], spec) for key, (_, spec) in COLUMNS.items()] for worker in status["workers"]]
+    workers = [{"ranks": 1} | worker for worker in status["workers"]]  # an earlier release's center gives none
+    table += [[format(worker[key], spec) for key, (_, spec) in COLUMNS.items()] for worker in workers]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     layout = "  ".join(
         f"{{:{'>' if spec else '<'}{width}}}" for (_, spec), width in zip(COLUMNS.values(), widths, strict=True)

@@ -276,16 +276,6 @@ def test_a_parameter_that_is_resized_or_replaced_is_named(change, message):
             optimizer.step()
 
 
-def sharded(rank):
-    model = fully_shard(nn.Linear(4, 4), mesh=init_device_mesh("cpu", (1,)))
-    with pytest.raises(ValueError, match="'weight' is a DTensor"):
-        easgd.EASGD(model.parameters(), 0.1, 2, model=model)
-
-
-def test_sharded_weights_are_refused_by_name():
-    assert run_ranks(1, sharded) == [None]
-
-
 def test_use_center_is_the_center_inside_an_autocast_block():
     model, x = nn.Linear(4, 1), torch.ones(4)
     optimizer = easgd.EASGD(model.parameters(), 1.0, 100, model=model)

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 import easgd
 from easgd.core.codec import BLOCK, TILE, Codec, OffsetVector
 from easgd.core.fragments import tiles
-from easgd.protocol.reference import ROUNDS_BETWEEN_STEPS, Reference
+from easgd.protocol.reference import ROUNDS_BETWEEN_STEPS, Reference, read_description
+from easgd.util.memory import tensor_of
 from support.models import flat, mlp, poisoned, take_steps
 from support.processes import run_ranks
 
@@ -45,7 +46,11 @@ def test_a_fetched_center_is_rounded_by_its_progress_and_not_by_its_weights(wire
             center += 1e-6 * torch.randn_like(center)
             shared.describe(center, codec, shared.generation, workers=1)
         payload = shared.describe(center, codec, own.generation, workers=1)
-        fetched = OffsetVector(own.values, own.follow(codec, shared.generation, payload), codec).read(slice(0, 300))
+        answer, offset = read_description(codec, 300, 8, own.generation, shared.generation, payload)
+        if answer:
+            answer.apply_(own.values)
+        own.generation = shared.generation
+        fetched = OffsetVector(own.values, tensor_of(offset), codec).read(slice(0, 300))
         assert (fetched - center).abs().max() < 2e-7
 
 

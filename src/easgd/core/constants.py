@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from easgd.core import sharding
 from easgd.core.codec import DEVICE_TILE
 from easgd.core.layout import Layout, buffer_slots, flat_slices, other_tensors, plain_name, some_values
 from easgd.util.memory import digest
@@ -35,6 +36,7 @@ class Fingerprint(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Fingerprint":
+        tensor = sharding.whole(tensor)
         dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
         dense = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
         if not dense.is_floating_point():
@@ -96,10 +98,14 @@ def architecture_of(model: nn.Module | None) -> dict[str, str]:
     """The class of the model and of each of its innermost modules, which tells networks of the same shapes apart."""
     modules = getattr(model, "_orig_mod", model).named_modules() if model is not None else ()
     return {
-        plain_name(f"{path}.").removesuffix(".") or "the model": type(module).__name__
+        plain_name(f"{path}.").removesuffix(".") or "the model": _class_name(module)
         for path, module in modules
         if not path or next(module.children(), None) is None
     }
+
+
+def _class_name(module: nn.Module) -> str:
+    return type(module).__name__.removeprefix("FSDP" if sharding.is_fsdp_module(module) else "")
 
 
 class Constants:

@@ -1,5 +1,6 @@
 """Which tensors travel, and where each one lies in a flat vector."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from easgd.core import sharding
 from easgd.core.fragments import tiles
 from easgd.core.manifest import describe_difference, manifest_of, split
 from easgd.util.errors import UsageError
@@ -27,6 +29,7 @@ def plain_name(name: str) -> str:
 
 def named_parameters(groups: Sequence[Mapping[str, Any]], model: nn.Module | None) -> dict[str, Tensor]:
     """An optimizer's parameters in order, each once, under the best name there is for it."""
+    sharding.reshard(model)
     in_model = {id(tensor): name for name, tensor in model.named_parameters()} if model is not None else {}
     named: dict[str, Tensor] = {}
     seen: set[int] = set()
@@ -74,7 +77,10 @@ def flat_slices(tensor: Tensor, start: int, stop: int) -> list[Tensor]:
 
 def some_values(tensor: Tensor, count: int = 64) -> Tensor:
     """A view along its longest side. It picks the same values from a copy with other strides."""
-    line = tensor.detach().view(1) if tensor.dim() == 0 else tensor.detach()
+    line = sharding.local(tensor)
+    line = line.view(1) if line.dim() == 0 else line
+    if not line.numel():  # a rank may hold no row of a sharded tensor
+        return line.flatten()
     while line.dim() > 1:
         shortest = min(range(line.dim()), key=line.size)
         line = line.select(shortest, line.size(shortest) // 2)
@@ -85,6 +91,9 @@ class Layout:
     """The trainable parameters, then the buffers that travel: normalisation statistics, and those named in `buffers`.
 
     The flat order is each tensor's logical one, so workers may differ in memory format and precision.
+
+    Offsets always count in the whole model. Under FSDP2 a rank reads and writes only its own shards, and its flat
+    vectors, as `empty` makes them, hold only those.
     """
 
     def __init__(self, parameters: Mapping[str, Tensor], model: nn.Module | None, buffers: Sequence[str] = ()) -> None:
@@ -93,12 +102,7 @@ class Layout:
         self.frozen = {name: tensor for name, tensor in parameters.items() if not tensor.requires_grad}
         if not self.named:
             raise UsageError("none of the optimizer's parameters requires a gradient")
-        for name, tensor in chain(parameters.items(), other_tensors(model, parameters.values())):
-            if hasattr(tensor, "placements"):
-                raise UsageError(
-                    f"'{name}' is a DTensor. Sharded weights, as FSDP2 and tensor parallelism make them, are not "
-                    "supported: each worker must hold the whole model"
-                )
+        self.is_sharded = any(map(sharding.is_sharded, self.named.values()))
         self.parameter_size = sum(tensor.numel() for tensor in self.named.values())
         in_model = {id(tensor) for tensor in model.parameters()} if model is not None else set()
         self._from_model = [name for name, tensor in self.named.items() if id(tensor) in in_model]
@@ -108,6 +112,7 @@ class Layout:
                 self.named[name] = tensor
         self.chosen_buffers = [name for name in _matching(others, buffers) if name not in self.named]
         self.named |= {name: others[name] for name in self.chosen_buffers}
+        self.buffer_names = self.named.keys() & others.keys()
         self._slots = [slot for slot in buffer_slots(model) if slot[0] in self.named]
         self.device = next(iter(self.named.values())).device
         self.dtype = torch.float64 if any(t.dtype == torch.float64 for t in self.named.values()) else torch.float32
@@ -129,9 +134,13 @@ class Layout:
         self._offsets = [0, *accumulate(tensor.numel() for tensor in self.tensors)]
         self._variances = [name for name in self.named if name.endswith("running_var")]
         self.size = self._offsets[-1]
+        self._rows = [sharding.rows_held(t) if sharding.is_sharded(t) else None for t in self.tensors]
+        self._held = manifest_of({name: sharding.local(tensor) for name, tensor in self.named.items()})
 
     def refresh(self) -> None:
         """Follow buffers that were replaced, and refuse a tensor whose shape has changed."""
+        if self.is_sharded:
+            sharding.reshard(self.model)
         for name, module, attribute in self._slots:
             if (buffer := getattr(module, attribute)) is not self.named[name]:
                 if buffer is None:
@@ -159,10 +168,28 @@ class Layout:
 
     def empty(self) -> Tensor:
         """In host memory."""
-        return torch.empty(self.size, dtype=self.dtype, device="cpu")
+        return torch.empty(sum(math.prod(shape) for _, shape in self._held), dtype=self.dtype, device="cpu")
 
     def views(self, flat: Tensor) -> list[Tensor]:
-        return split(flat, self.manifest)
+        return split(flat, self._held)
+
+    def shard(self, index: int, tensor: Tensor) -> Tensor:
+        """What this rank holds of a tensor that stands for that one of the layout's. It may be whole, or sharded."""
+        if (rows := self._rows[index]) is None:
+            return tensor.detach()
+        shard = sharding.local(tensor)
+        return shard[rows] if shard.shape == self._shapes[index] else shard
+
+    def shaped(self, values: Tensor | Iterable[tuple[int, Tensor]], device: torch.device) -> list[Tensor]:
+        """A flat vector, given whole or as parts, as new tensors that are shaped and sharded like the layout's."""
+        tensors = [sharding.empty_like(tensor, self.dtype, device) for tensor in self.tensors]
+        self._fill(tensors, values)
+        return tensors
+
+    def collect(self, parts: Iterable[tuple[int, Tensor]]) -> Tensor:
+        """Parts with their offsets, as one flat vector."""
+        self._fill(self.views(flat := self.empty()), parts)
+        return flat
 
     def match(self, tensors: Sequence[Tensor | None], start: int, *flats: Tensor) -> list[list[Tensor]]:
         """The parts of `tensors` that the flat vectors stand for from `start` on, then the matching views of each.
@@ -174,11 +201,10 @@ class Layout:
         for index in range(bisect_right(self._offsets, start) - 1, bisect_left(self._offsets, stop)):
             if (tensor := tensors[index]) is None:
                 continue
-            offset = self._offsets[index]
+            shard, rows = self.shard(index, tensor), self._rows[index]
+            offset = self._offsets[index] + (rows.start * math.prod(shard.shape[1:]) if rows else 0)
             at = max(0, offset - start)
-            for part in flat_slices(
-                tensor.detach(), max(0, start - offset), min(self._offsets[index + 1], stop) - offset
-            ):
+            for part in flat_slices(shard, max(0, start - offset), min(shard.numel(), stop - offset)):
                 lists[0].append(part)
                 for views, flat in zip(lists[1:], flats, strict=True):
                     view = flat if part.numel() == size else flat[at : at + part.numel()]
@@ -186,27 +212,41 @@ class Layout:
                 at += part.numel()
         return lists
 
-    def read_(self, flat: Tensor, start: int = 0, tensors: Sequence[Tensor] | None = None) -> Tensor:
+    def read_(self, flat: Tensor, start: int = 0, tensors: Sequence[Tensor | None] | None = None) -> Tensor:
         """Fill `flat` from the live tensors, or from others of their shapes."""
         for tile in tiles(len(flat), COPY_TILE):
             parts, views = self.match(tensors or self.tensors, start + tile.start, flat[tile])
-            torch._foreach_copy_(views, parts)
+            if parts:
+                torch._foreach_copy_(views, parts)
         return flat
 
     def write_(self, flat: Tensor, start: int = 0, tensors: Sequence[Tensor] | None = None) -> None:
         """The reverse of `read_`."""
         for tile in tiles(len(flat), COPY_TILE):
             parts, views = self.match(tensors or self.tensors, start + tile.start, flat[tile])
-            torch._foreach_copy_(parts, views)
+            if parts:
+                torch._foreach_copy_(parts, views)
 
     def flatten(self, tensors: Iterable[Tensor] | None = None) -> Tensor:
-        return self.read_(self.empty(), tensors=None if tensors is None else list(tensors))
+        flat, sources = self.empty(), self.tensors if tensors is None else list(tensors)
+        if not self.is_sharded:
+            return self.read_(flat, tensors=sources)
+        for index, view in enumerate(self.views(flat)):
+            view.copy_(self.shard(index, sources[index]))
+        return flat
 
     def assign(self, parts: Tensor | Iterable[tuple[int, Tensor]]) -> None:
         """Make the live tensors hold a flat vector, given whole or as parts with their offsets."""
-        for start, flat in [(0, parts)] if isinstance(parts, Tensor) else parts:
-            self.write_(flat, start)
+        self._fill(self.tensors, parts)
         self.clamp_variances()
+
+    def _fill(self, tensors: Sequence[Tensor], values: Tensor | Iterable[tuple[int, Tensor]]) -> None:
+        if isinstance(values, Tensor) and self.is_sharded:
+            for tensor, view in zip(tensors, self.views(values), strict=True):
+                sharding.local(tensor).copy_(view)
+            return
+        for start, flat in [(0, values)] if isinstance(values, Tensor) else values:
+            self.write_(flat, start, tensors)
 
     def clamp_variances(self) -> None:
         """A center that overshoots the workers' mean, or a delayed pull, can take one below zero."""
@@ -229,7 +269,7 @@ class Layout:
                 if (now := getattr(module, attribute)) is not buffer and now is not None and now.shape == buffer.shape:
                     setattr(module, attribute, buffer)
             self.refresh()
-            self.write_(own)
+            self._fill(self.tensors, own)
             for buffer, version, value in others:
                 if buffer._version != version:  # a constant one may be a view that cannot be written
                     buffer.detach().copy_(value)

@@ -32,9 +32,8 @@ def wait_for(event: torch.cuda.Event, seconds: float) -> None:
 def should_offload(device: torch.device, dtype: torch.dtype, fragments: list[Fragment]) -> bool:
     if device.type != "cuda" or len(fragments) < MIN_OFFLOAD_FRAGMENTS:
         return False
-    return bool(
-        fragments[-1].stop * dtype.itemsize > OFFLOAD_SHARE * torch.cuda.get_device_properties(device).total_memory
-    )
+    size = fragments[-1].kept.stop * dtype.itemsize
+    return bool(size > OFFLOAD_SHARE * torch.cuda.get_device_properties(device).total_memory)
 
 
 class BufferPool:
@@ -63,7 +62,7 @@ class Staging:
         self.state_device = CPU if offload else device
         self.tile = TILE if device.type == "cpu" else DEVICE_TILE
         if offload and device.type != "cpu":  # temporaries must stay small beside a fragment, too
-            self.tile = min(self.tile, -(-fragment_size // (8 * BLOCK)) * BLOCK)
+            self.tile = min(self.tile, -(-max(1, fragment_size) // (8 * BLOCK)) * BLOCK)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._free: defaultdict[torch.dtype, deque[tuple[Tensor, torch.cuda.Event]]] = defaultdict(deque)
 

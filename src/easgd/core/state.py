@@ -17,7 +17,8 @@ from easgd.util.errors import UsageError
 
 logger = logging.getLogger("easgd")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION, ISLAND_FORMAT = 2, 3
+"""The later one, which `optim/island_state.py` describes, is written only where it is needed."""
 
 
 @dataclass
@@ -33,6 +34,19 @@ class DelayedState:
 
 
 @dataclass
+class NamedRuns:
+    """Snapshots or trails in tensors of the weights' shapes, so that they can be sharded like the weights."""
+
+    lengths: dict[int, int]
+    """Of the runs that hold any, by their offsets. Elsewhere the tensors hold the center."""
+    tensors: list[Tensor]
+
+    def for_layout(self, layout: Layout) -> list[Tensor]:
+        """It may have more buffers than were saved, at its end."""
+        return self.tensors + layout.tensors[len(self.tensors) :]
+
+
+@dataclass
 class ElasticState:
     """It lies beside `state`, not in it, because `load_state_dict` casts that to each parameter's type."""
 
@@ -45,6 +59,8 @@ class ElasticState:
     """What encoding has so far dropped from the sums that this rank adds up, by shard. Also their averages."""
     delayed: DelayedState = field(default_factory=DelayedState)
     guard: OutlierGuard = field(default_factory=OutlierGuard)
+    named: dict[str, NamedRuns] = field(default_factory=dict)
+    """An island's "snapshots" and "trails", from loading until the first step."""
 
     def to_dict(self, center: dict[str, Tensor] | None) -> dict[str, Any]:
         return {
@@ -63,20 +79,27 @@ class ElasticState:
         """`saved` is None in the state of a stock optimizer, which then starts a new center."""
         if saved is None:
             return cls()
-        if saved["format_version"] > FORMAT_VERSION:
+        if saved["format_version"] > ISLAND_FORMAT:
             raise UsageError(
                 f"this optimizer state has format {saved['format_version']}, and this release of easgd reads "
-                f"up to {FORMAT_VERSION}; upgrade easgd"
+                f"up to {ISLAND_FORMAT}; upgrade easgd"
             )
         saved = _from_format_1(saved) if saved["format_version"] == 1 else saved
+        delayed = dict(saved["delayed"])
+        named = {
+            kind: NamedRuns(lengths, list(_on_host(saved[kind]).values()))
+            for kind, lengths in delayed.pop("lengths", {}).items()
+            if lengths
+        }
         return cls(
             saved["step"],
             saved["center"] and _on_host(saved["center"]),
             Health(**deepcopy(saved["health"])),
             Pace(**deepcopy(saved["pace"])),
             _on_host(saved["remainders"]),
-            DelayedState(**{name: _on_host(entries) for name, entries in saved["delayed"].items()}),
+            DelayedState(**{name: _on_host(entries) for name, entries in delayed.items()}),
             OutlierGuard(**deepcopy(saved["guard"])),
+            named,
         )
 
     def align(self, layout: Layout) -> None:
@@ -100,7 +123,7 @@ class ElasticState:
 
     def drop_flat_state(self) -> None:
         """For when the layout's order changes under it."""
-        self.remainders, self.delayed, self.guard.latest = {}, DelayedState(), {}
+        self.remainders, self.delayed, self.guard.latest, self.named = {}, DelayedState(), {}, {}
 
 
 def _on_host(entries: dict[Any, Any]) -> dict[Any, Any]:

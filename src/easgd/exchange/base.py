@@ -1,6 +1,6 @@
 """What the optimizer needs from an exchange."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol, runtime_checkable
 
@@ -16,12 +16,12 @@ from easgd.core.period import Period, Schedule
 from easgd.core.rule import Coupling, DelayedCoupling, Rates, StreamingCoupling
 from easgd.core.staging import Staging, should_offload
 from easgd.core.state import ElasticState
+from easgd.exchange.island.group import ALONE, Island
+from easgd.exchange.island.stripes import Parts, Stripes
 from easgd.util.errors import UsageError
 
 Restart = Literal["stale", "diverged"]
 """Why a worker takes the center's weights. Only one that diverged also loses its optimizer's state."""
-Parts = Iterator[tuple[int, Tensor]]
-"""A flat vector as parts, each with its offset. A part is good until the next is asked for."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,16 @@ class ExchangeOptions:
     buffers: tuple[str, ...] = ()
     outlier_ratio: float | None = None
     has_server: bool = False
+    island: Island = ALONE
+
+    def shared_settings(self) -> dict[str, object]:
+        """Those in which the ranks of an all-reduce may not differ."""
+        coupling = vars(self.coupling) | self.coupling.describe()
+        return coupling | {"wire": self.codec and self.codec.wire, "fragments": self.fragments}
+
+    @property
+    def is_encoded(self) -> bool:
+        return self.codec is not None or self.is_streaming
 
     @property
     def is_streaming(self) -> bool:
@@ -67,15 +77,16 @@ class ExchangeContext:
         constants: Mapping[str, Fingerprint],
     ) -> None:
         self.options, self.layout, self.state, self.counters = options, layout, state, counters
-        self.constants = constants
+        self.constants, self.island = constants, options.island
         count = options.fragments
         if options.is_streaming and count == "auto":
             count = streaming_fragment_count(layout.size, options.has_server)
-        self.fragments = split_into_fragments(layout.size, count)
+        self.fragments = split_into_fragments(layout.size, count, self.island.rank, self.island.size)
         offload = (
             should_offload(layout.device, layout.dtype, self.fragments) if options.offload is None else options.offload
         )
-        self.staging = Staging(layout.device, offload, len(self.fragments[0]), options.timeout)
+        self.staging = Staging(layout.device, offload, len(self.fragments[0].stripe(0)), options.timeout)
+        self.stripes = Stripes(self.island, layout, self.fragments, self.staging.tile)
         self.stopwatch = Stopwatch(layout.device, counters)
         self.schedule = self.new_schedule()
         counters.distances.clear()
@@ -117,7 +128,10 @@ class Round:
 
 @dataclass
 class Update:
-    """One fragment's gap on its way to the center. The exchange provides the memory, and the stepper fills it."""
+    """One fragment's gap on its way to the center. The exchange provides the memory, and the stepper fills it.
+
+    In an island, `data` is this rank's stripe, and `distance` is the whole fragment's.
+    """
 
     fragment: Fragment
     data: Tensor
@@ -130,6 +144,8 @@ class Update:
     work: float = 0.0
     lead_steps: float = 0.0
     """Under the streaming rule, the steps in it, and for how long its link would have the center follow one worker."""
+    number: int = 0
+    """By which an island's leader asks the other ranks for their stripes."""
 
 
 class Exchange(Protocol):
@@ -162,15 +178,15 @@ class Exchange(Protocol):
     def transfer_steps(self) -> float | None:
         """How many steps a period's transfers lasted, if that has been measured since the last call."""
 
-    def latest_center(self) -> Parts:
+    def latest_center(self) -> Parts | Tensor:
         """The center after every exchange begun so far."""
 
     def saved_center(self) -> Parts:
         """The center for a checkpoint."""
 
     def leave(self) -> tuple[Tensor, Restart | None] | None:
-        """Complete the last exchange and release everything. Returns the flat center, and whether the worker must
-        restart from it. Returns None if the center has lost that exchange, which must then be made again."""
+        """Complete the last exchange and release everything. Returns this rank's stripes of the center, and whether the
+        worker must restart from it. Returns None if the center has lost that exchange, which must be made again."""
 
     def close(self) -> None:
         """Release everything, without a last exchange."""
@@ -209,4 +225,4 @@ class Connector(Protocol):
         """The flat center, if there is one that this worker would start from. It does not join."""
 
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[Exchange, bool]:
-        """`offer` fills a flat vector with this worker's center. Also says if the worker must start from the job's."""
+        """`offer` fills in this rank's stripes of its center. Also says if the worker must start from the job's."""

@@ -22,6 +22,7 @@ class Cut:
 class Cutter:
     def __init__(self, batch_size: int, accumulate: int) -> None:
         self._batch_size, self._accumulate = batch_size, accumulate
+        self.rows_per_step = batch_size * accumulate
         self._held: deque[tuple[LeasedBatch | None, Tensor]] = deque()
         self._used = 0
         """Rows of the first held batch that an earlier step has had."""
@@ -36,13 +37,13 @@ class Cutter:
     def has_a_step(self, job_batch_size: int) -> bool:
         if job_batch_size == self._batch_size:
             return len(self._held) >= self._accumulate
-        return self.rows >= self._batch_size * self._accumulate
+        return self.rows >= self.rows_per_step
 
     def cut(self, job_batch_size: int) -> Cut:
         """A step, or whatever is left. Batches of the right size stay whole, as they may be sorted by length."""
         is_whole = job_batch_size == self._batch_size
         parts: list[Tensor] = []
-        first, completed, wanted = self._held[0][0], [], self._batch_size * self._accumulate
+        first, completed, wanted = self._held[0][0], [], self.rows_per_step
         while self._held and (len(parts) < self._accumulate if is_whole else wanted):
             origin, rows = self._held[0]
             parts.append(part := rows[self._used :] if is_whole else rows[self._used : self._used + wanted])

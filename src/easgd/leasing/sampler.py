@@ -19,8 +19,9 @@ from torch.utils.data import Sampler
 
 from easgd.data.shuffle import LazyShuffle, derive_seed
 from easgd.exchange.client.connector import AddressConnector, ThreadConnector
+from easgd.leasing.dispatcher import Assignment
 from easgd.leasing.exports import label_export, save_center
-from easgd.leasing.share import Assignment, Hooks, JobShare
+from easgd.leasing.share import Hooks, JobShare
 from easgd.optim.controls import Controls
 from easgd.optim.meter import Meter
 from easgd.optim.optimizer import ElasticOptimizer
@@ -58,7 +59,7 @@ class ElasticSampler(Sampler[list[int]]):
     Args:
         optimizer: It must have a `server`. Each of its steps tells the sampler that some rows have been trained on.
         rows: The length of the data set. With None, the rows count up from 0 without end, and `steps` is needed.
-        batch_size: This worker's own.
+        batch_size: This worker's own. In an island it is each rank's, and the ranks split every step's rows.
         epochs: Passes over the data by all workers together. It may be a fraction.
         steps: In place of `epochs`: the job's steps.
         accumulate: Batches in each of this worker's steps. Every step gets exactly that many.
@@ -100,7 +101,11 @@ class ElasticSampler(Sampler[list[int]]):
         if resume and resume["format_version"] > STATE_FORMAT:
             raise UsageError(f"this sampler's state has format {resume['format_version']}; upgrade easgd")
         self._rows, self._accumulate, self._evaluate, self._export = rows, accumulate, evaluate, export
-        job_batch_size = (resume or {}).get("batch_size", batch_size * accumulate)
+        self._island = island = self._controls.options.island
+        if len(set(island.poll("building its sampler", lambda: (rows, batch_size, accumulate)))) > 1:
+            raise UsageError("the ranks of an island must give their samplers the same rows, batch_size and accumulate")
+        step_rows = batch_size * accumulate * island.size
+        job_batch_size = (resume or {}).get("batch_size", step_rows)
         per_epoch = math.ceil(rows / job_batch_size) if rows else steps or 1
         budget = steps or math.ceil((epochs or 0) * per_epoch)
         proposed = {"epochs": epochs, "steps": steps, "shuffle": shuffle, "seed": seed, **(settings or {})}
@@ -119,18 +124,19 @@ class ElasticSampler(Sampler[list[int]]):
         self.summary: Summary | None = None
         """The center's, once the job has ended."""
 
-        client = connector.dial(self._controls.options.timeout)
-        self.worker_id = client.session.worker
+        client = island.lead("joining the job", lambda: connector.dial(self._controls.options.timeout))
+        self.worker_id = island.decide("joining the job", lambda: client.session.worker if client else "")
         hooks = Hooks(self._follow, self._rows_of, self._judge)
-        self._share = JobShare(self._controls, client, self._plan, hooks, batch_size * accumulate, accumulate=1)
-        self._share.leases.evaluations_from = (resume or {}).get("evaluations_from", 0)
+        self._share = JobShare(self._controls, client, self._plan, hooks, step_rows, batches=1)
+        self._share.hear_of_evaluations((resume or {}).get("evaluations_from", 0))
         if resume and "past" in resume:
             self._share.load_state_dict(dict(resume))
         try:
             data = f"{rows} rows" if rows else "a stream"
             self._controls.join(ThreadConnector(client, data, _as_json(must_match or {})))
         except BaseException:
-            client.close()
+            if client:
+                client.close()
             raise
         self._share.follow_plan()
         self._meter, self._steps, self._steps_at_last_end = Meter(optimizer), 0, -1
@@ -179,18 +185,16 @@ class ElasticSampler(Sampler[list[int]]):
 
     def take_evaluations(self) -> list[m.Evaluation]:
         """The job's, whichever worker made them, since the last call. Each has `batches`, `worker` and `metrics`."""
-        news = self._share.leases.evaluations
+        news = self._share.evaluations
         return [news.popleft() for _ in range(len(news))]
 
     def end_job(self) -> None:
         """Stop early, for all workers. Go on until `finished`. To leave the job to the others, finish the optimizer."""
-        self._share.leases.ends_job = True
+        self._share.ends_job = True
 
     def state_dict(self) -> dict[str, Any]:
-        leases = self._share.leases
-        with leases.changed:  # an evaluation that came twice would count against early stopping's patience
-            untaken = leases.evaluations[0].batches if leases.evaluations else leases.evaluations_from
-        return {"format_version": STATE_FORMAT, "evaluations_from": untaken, **self._share.state_dict()}
+        share = self._share
+        return {"format_version": STATE_FORMAT, "evaluations_from": share.evaluations_from, **share.state_dict()}
 
     def __iter__(self) -> Iterator[list[int]]:
         """It may end before the job does, so that the batches that a `DataLoader` has fetched ahead get their steps."""
@@ -200,7 +204,7 @@ class ElasticSampler(Sampler[list[int]]):
         if share.untrained and self._steps == self._steps_at_last_end:
             raise self._missing_steps()
         steps_before = self._steps
-        for assignment in share.untrained:  # the loop has dropped them
+        for assignment in list(share.untrained):  # the loop has dropped them
             yield from self._batches(assignment)
         for assignment in share.assignments():
             if len(share.untrained) > MAX_STEPS_AHEAD:
@@ -211,10 +215,10 @@ class ElasticSampler(Sampler[list[int]]):
             self._conclude(summary)
 
     def _batches(self, assignment: Assignment) -> Iterator[list[int]]:
-        rows = torch.cat(list(assignment.batches))
+        rows, island = torch.cat(list(assignment.batches)), self._island
         # The last step of an epoch may have fewer rows than batches. Some then come twice.
-        rows = rows[torch.arange(max(len(rows), self._accumulate)) % len(rows)]
-        return (batch.tolist() for batch in rows.tensor_split(self._accumulate))
+        rows = rows[torch.arange(max(len(rows), count := self._accumulate * island.size)) % len(rows)]
+        return (batch.tolist() for batch in rows.tensor_split(count)[island.rank :: island.size])
 
     def _missing_steps(self) -> UsageError:
         return UsageError(
@@ -264,7 +268,7 @@ class ElasticSampler(Sampler[list[int]]):
             if self._export:
                 self._export(export_to)
             else:
-                save_center(export_to / "model.safetensors", self._controls.layout, center)
+                save_center(export_to / "model.safetensors", self._controls.layout, center, self._island)
         label_export(export_to, "easgd.ElasticSampler")
         return {}
 

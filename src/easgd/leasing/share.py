@@ -1,41 +1,30 @@
-"""One worker's share of a job: it trains on the rows that it is leased, and runs the evaluations that it is given."""
+"""One worker's share of a job: it trains on the rows that it is leased, and runs the evaluations that it is given.
 
-import math
-import random
+Every rank of an island has one. They all carry out the orders of the leader's dispatcher, and know of the job only
+what came with the last order. So they all take the same steps, at the same learning rate.
+"""
+
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
-from dataclasses import dataclass
-from functools import partial
-from itertools import count
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import msgspec
 from torch import Tensor
 
-from easgd.exchange.client import transfers
+from easgd.exchange.client.exchange import Download
+from easgd.exchange.client.leases import MAX_POINTS
 from easgd.exchange.client.thread import ClientThread
-from easgd.leasing.cutter import Cut, Cutter
+from easgd.leasing.cutter import Cutter
+from easgd.leasing.dispatcher import Assignment, Dispatcher, Evaluate, Fetch
 from easgd.leasing.exports import leave_out_frozen
 from easgd.optim.controls import Controls
 from easgd.protocol import messages as m
 from easgd.reporting.summary import Summary
 
-LEASE_SECONDS = 1.0
-MAX_LEASE_STEPS = 4096
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """One step's work."""
-
-    batches: Sequence[Tensor]
-    """The rows of each forward pass."""
-    progress: float
-    """The share of the job's data that has been handed out. The learning rate follows it."""
+T = TypeVar("T")
 
 
 class Hooks(NamedTuple):
@@ -49,6 +38,15 @@ class Hooks(NamedTuple):
     """Validate a flat center. Given a folder, it is the final one: test it, and export it there."""
 
 
+class _JobState(NamedTuple):
+    """What comes with each order."""
+
+    summary: Summary | None = None
+    progress: float = 0.0
+    evaluations_from: int | None = None
+    saved: dict[str, Any] | None = None
+
+
 class _StoppedError(Exception):
     pass
 
@@ -57,173 +55,154 @@ class JobShare:
     """Several steps may be handed out ahead, as a `DataLoader` needs. They must be trained on in that order."""
 
     def __init__(
-        self, controls: Controls, client: ClientThread, plan: m.Plan, hooks: Hooks, batch_size: int, accumulate: int
+        self, controls: Controls, client: ClientThread | None, plan: m.Plan, hooks: Hooks, batch_size: int, batches: int
     ) -> None:
-        """`plan` holds if this worker is the job's first."""
-        self._controls, self._client, self._session, self._hooks = controls, client, client.session, hooks
-        self.plan, self.leases = plan, client.session.take_part_in(plan)
-        self.leases.rows_per_step = batch_size * accumulate
-        self._cutter = Cutter(batch_size, accumulate)
-        self._handed_out: deque[tuple[Cut, Assignment]] = deque()
-        self._eval_task: tuple[tuple[m.EvalTask, int], Future[Any], Tensor] | None = None
-        self._stop: object = False
-        self._position = 0
-        self._spare: Iterator[int] | None = None
+        """`plan` holds if this worker is the job's first. A step has that many `batches`, on all ranks together."""
+        self._controls, self._island, self._hooks, self.plan = controls, controls.options.island, hooks, plan
+        self._dispatcher = client and Dispatcher(client, plan, Cutter(batch_size, batches), self._follow, hooks.rows)
+        self.untrained: deque[Assignment] = deque()
+        self.evaluations: deque[m.Evaluation] = deque(maxlen=MAX_POINTS)
+        """The job's, for the loop to take, once it has asked to `hear_of_evaluations`."""
+        self.ends_job = False
+        self._known, self._shared_plan = _JobState(), plan if self._island.size == 1 else None
+        self._download: Download | None = None
+        self._stop: object = None
         self.wait_seconds = self.evaluation_seconds = 0.0
 
     @property
     def summary(self) -> Summary | None:
         """Once the job has ended."""
-        reply = self.leases.reply
-        return msgspec.convert(reply.summary, Summary) if reply and reply.summary else None
+        return self._known.summary
 
     @property
     def progress(self) -> float:
         """At the next step that will be trained."""
-        if self._handed_out:
-            return self._handed_out[0][1].progress
-        known = self._session.resume_info()
-        position = max(self._position - self._cutter.rows / self.plan.batch_size, known.trained.batches if known else 0)
-        return min(1.0, position / self.plan.budget)
-
-    def follow_plan(self) -> None:
-        """After joining. The plan changes again only if another worker seeds the center anew."""
-        if (plan := self._session.plan) is not None and plan != self.plan:
-            self._hooks.follow(plan)
-            self.plan = plan
-
-    def assignments(self, stop: object = False) -> Iterator[Assignment]:
-        """It ends with the job, when `stop` turns true, or when no more can come until those handed out are trained."""
-        self._stop, leases, client = stop, self.leases, self._client
-        while not (stop or (leases.reply and (leases.reply.summary or leases.reply.closing))):
-            try:
-                self._see_to_eval_task()
-            except _StoppedError:
-                return
-            is_exhausted = leases.exhausted  # read first, or a lease that arrives meanwhile would cut a step short
-            self._gather_a_step()
-            if self._cutter.has_a_step(self.plan.batch_size) or (is_exhausted and self._cutter.rows):
-                self._controls.join().restart_if_urgent()  # within the step, it would cost these batches' gradient
-                leases.activity = "training"
-                yield self._hand_out()
-            elif is_exhausted and self._handed_out:
-                return
-            elif client.is_out_of_reach() and not (client.failure or is_exhausted):
-                # This training is on top of the job's budget.
-                self._spare = self._spare or count(random.SystemRandom().randrange(self.plan.budget))
-                self._cutter.add(None, self._hooks.rows(next(self._spare) % self.plan.budget))
-            else:
-                self._idle()
+        return self.untrained[0].progress if self.untrained else self._known.progress
 
     @property
-    def untrained(self) -> list[Assignment]:
-        return [assignment for _, assignment in self._handed_out]
+    def evaluations_from(self) -> int | None:
+        """In batches: where those begin that the loop has not taken."""
+        return self.evaluations[0].batches if self.evaluations else self._known.evaluations_from
+
+    def hear_of_evaluations(self, first: int) -> None:
+        if self._dispatcher:
+            self._dispatcher.leases.evaluations_from = first
+
+    def follow_plan(self) -> None:
+        self._ask("joining the job", Dispatcher.follow_plan)
+
+    def assignments(self, stop: object = None) -> Iterator[Assignment]:
+        """It ends with the job, when `stop` turns true, or when no more can come until those handed out are trained."""
+        self._stop = stop
+        while order := self._next_order():
+            began = time.perf_counter()
+            if isinstance(order, Assignment):
+                self._controls.join().restart_if_urgent()  # within the step, it would cost these batches' gradient
+                self.untrained.append(order)
+                yield order
+            elif isinstance(order, Fetch):
+                if self._download:
+                    self._download.drop()
+                self._download = self._controls.download(order.source) if order.source else None
+            elif isinstance(order, Evaluate):
+                try:
+                    self._evaluate(order.is_final)
+                except _StoppedError:
+                    return
+                self.evaluation_seconds += time.perf_counter() - began
+            else:
+                if order.needs_exchange:
+                    self._controls.join().exchange_all()
+                self._island.lead("waiting for data", lambda: self._leader().wait_for_news())
+                self.wait_seconds += time.perf_counter() - began
 
     def note_trained(self) -> int:
         """The oldest step that was handed out has ended. Returns its rows."""
-        if not self._handed_out:
+        if not self.untrained:
             return 0
-        cut, _ = self._handed_out.popleft()
-        if origin := cut.first or next((batch for batch, _ in cut.completed), None):
-            self.leases.note_trained(origin, cut.completed)
-        return sum(map(len, cut.batches))
+        if self._dispatcher:
+            self._dispatcher.note_trained()
+        return sum(map(len, self.untrained.popleft().batches))
 
     def record(self, figures: dict[str, float]) -> float:
         """Add them to this worker's curves. Returns the samples a second of all workers together."""
-        self.leases.add_point(self._position, figures)
-        reply = self.leases.reply
-        return max(figures["speed/samples_per_second"], reply.samples_per_second if reply else 0.0)
+        return max(figures["speed/samples_per_second"], self._dispatcher.record(figures) if self._dispatcher else 0.0)
 
     def beat(self) -> None:
         """Between the parts of a long task, which may outlast the time that a signal or the center allows."""
-        if self._stop:
+        if self._stop is not None and any(self._island.poll("evaluating", lambda: bool(self._stop))):
             raise _StoppedError
-        self._session.note_alive()
+        if self._dispatcher:
+            self._dispatcher.session.note_alive()
 
     def note_held_up(self) -> None:
         """This worker is working towards its next step, and so keeps its rows, as if it waited for its link."""
-        self._session.note_alive(waits_for_link=True)
+        if self._dispatcher:
+            self._dispatcher.session.note_alive(waits_for_link=True)
 
     def final_center(self) -> Tensor:
         """The one that the job has exported, exactly."""
-        center = self._controls.layout.empty()
-        self._client.wait(download := self._controls.download("best", center))
-        download.result()
-        return center
+        return self._controls.download("best").center()
 
     def state_dict(self) -> dict[str, Any]:
         """What the worker last knew of the job. It tells whose weights are newer, and can rebuild a lost center."""
-        if (known := self._session.resume_info()) is None:
-            return {}
-        return {"past": msgspec.to_builtins(known), "saved_at": time.time(), "batch_size": self.plan.batch_size}
+        return self._dispatcher.state_dict() if self._dispatcher else self._known.saved or {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Before joining. The plan that this worker proposes must have the state's `batch_size`, if it has one."""
-        away = state["past"]["seconds_away"] + max(0.0, time.time() - state["saved_at"])
-        self._session.remember(msgspec.convert(state["past"] | {"seconds_away": away}, m.ResumeInfo))
+        if self._dispatcher:
+            self._dispatcher.load_state_dict(state)
 
-    def _gather_a_step(self) -> None:
-        leases = self.leases
-        self.follow_plan()
-        steps = max(1, min(MAX_LEASE_STEPS, int(LEASE_SECONDS * self._session.steps_per_second)))
-        leases.lease_size = math.ceil(steps * leases.rows_per_step / self.plan.batch_size)
-        while not self._cutter.has_a_step(self.plan.batch_size) and (batch := leases.take()):
-            self.follow_plan()
-            self._cutter.add(batch, self._hooks.rows(batch.number))
-            self._position = max(self._position, batch.position + 1)
-        if leases.is_low() and not leases.exhausted:
-            self._client.report_soon()
+    def _leader(self) -> Dispatcher:
+        assert self._dispatcher
+        return self._dispatcher
 
-    def _hand_out(self) -> Assignment:
-        cut = self._cutter.cut(size := self.plan.batch_size)
-        middle = self._position - (self._cutter.rows + sum(map(len, cut.batches)) / 2) / size
-        self._handed_out.append(
-            (cut, assignment := Assignment(cut.batches, min(1.0, max(0.0, middle) / self.plan.budget)))
-        )
-        return assignment
+    def _next_order(self) -> Any:
+        stops, ends = zip(*self._island.poll("asking for data", lambda: (bool(self._stop), self.ends_job)), strict=True)
 
-    def _idle(self) -> None:
-        """No data just now: deliver what has been trained, and stay at hand for a lost worker's share."""
-        leases, began = self.leases, time.perf_counter()
-        if self._client.failure:
-            raise self._client.failure
-        self._session.note_alive()
-        if leases.exhausted:
-            leases.activity = "waiting"
-            if leases.needs_exchange():
-                self._controls.join().exchange_all()
-            time.sleep(0.05)
-        with leases.changed:
-            self._client.report_soon()
-            leases.changed.wait(0.05)
-        self.wait_seconds += time.perf_counter() - began
+        def choose(dispatcher: Dispatcher) -> Any:
+            dispatcher.leases.ends_job = any(ends)
+            return None if any(stops) else dispatcher.next_order(bool(self._download and self._download.future.done()))
 
-    def _see_to_eval_task(self) -> None:
-        """Fetch the center behind the steps that follow, and evaluate it once it is here."""
-        if (owed := self.leases.eval_task()) is None:
-            self._eval_task = None
-            return
-        eval_task, session = owed
-        if self._eval_task is None or self._eval_task[0] != owed:
-            center = self._controls.layout.empty()
-            self._eval_task = owed, self._controls.download(eval_task.source, center), center
-        if not self._eval_task[1].done():
-            return
-        (_, fetch, center), self._eval_task = self._eval_task, None
-        fetch.result()
-        self.leases.activity, began = "evaluating", time.perf_counter()
-        is_final = eval_task.source == "best"
-        metrics = self._export(eval_task.ticket, session, center) if is_final else self._hooks.evaluate(center, None)
-        self.leases.answer(eval_task, session, metrics)
-        self._client.report_soon()
-        self.evaluation_seconds += time.perf_counter() - began
+        return self._ask("asking for data", choose)
 
-    def _export(self, ticket: int, session: int, center: Tensor) -> dict[str, float]:
+    def _ask(self, doing: str, question: Callable[[Dispatcher], T]) -> T:
+        """The answer brings every rank what has become known of the job."""
+
+        def ask() -> tuple[T, _JobState, list[m.Evaluation], m.Plan | None]:
+            answer, leases = question(dispatcher := self._leader()), dispatcher.leases
+            saved = dispatcher.state_dict() if self._island.size > 1 else None
+            with leases.changed:  # an evaluation that came twice would count against early stopping's patience
+                evaluations = [leases.evaluations.popleft() for _ in range(len(leases.evaluations))]
+                known = _JobState(dispatcher.summary, dispatcher.progress, leases.evaluations_from, saved)
+            return answer, known, evaluations, None if self.plan is self._shared_plan else self.plan
+
+        answer, self._known, evaluations, plan = self._island.decide(doing, ask)
+        self.evaluations.extend(evaluations)
+        if plan:
+            self._follow(plan)
+            self._shared_plan = self.plan
+        return answer
+
+    def _follow(self, plan: m.Plan) -> None:
+        if plan != self.plan:
+            self._hooks.follow(plan)
+            self.plan = plan
+
+    def _evaluate(self, is_final: bool) -> None:
+        assert self._download
+        center, self._download = self._download.center(), None
+        metrics = self._export(center) if is_final else self._hooks.evaluate(center, None)
+        if self._dispatcher:
+            self._dispatcher.answer(metrics)
+
+    def _export(self, center: Tensor) -> dict[str, float]:
+        """Each rank gets a folder, and the leader's is sent."""
         with tempfile.TemporaryDirectory() as name:
             metrics = self._hooks.evaluate(center, folder := Path(name))
-            leave_out_frozen(folder, self._controls.layout, center)
-            upload = self._client.submit(partial(transfers.upload, self._session, ticket, folder), session)
-            while wait([upload], timeout=0.1).not_done:
+            leave_out_frozen(folder, self._controls.layout, center, self._island)
+            uploads = [self._dispatcher.upload(folder)] if self._dispatcher else []
+            while self._island.decide("exporting", lambda: bool(wait(uploads, timeout=0.1).not_done)):
                 self.beat()
-            upload.result()
+            self._island.lead("exporting", lambda: uploads[0].result())
         return metrics

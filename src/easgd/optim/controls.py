@@ -1,15 +1,14 @@
 """What a job needs of an optimizer beyond its public surface."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any
 
 from torch import Tensor, nn
 
 from easgd.core.layout import Layout
 from easgd.exchange.base import Connector, ExchangeOptions, Parts
-from easgd.exchange.client.exchange import ServerExchange
+from easgd.exchange.client.exchange import Download, ServerExchange
+from easgd.exchange.client.island import IslandExchange
 from easgd.optim.optimizer import ElasticOptimizer
 from easgd.optim.stepper import Stepper
 from easgd.protocol.messages import Source
@@ -72,10 +71,10 @@ class Controls:
         if self.optimizer._running:
             self.optimizer._running.exchange.close()
 
-    def download(self, source: Source, into: Tensor) -> Future[Any]:
+    def download(self, source: Source) -> Download:
         exchange = self.join().exchange
-        assert isinstance(exchange, ServerExchange)
-        return exchange.download(source, 0, into)
+        assert isinstance(exchange, ServerExchange | IslandExchange)
+        return exchange.start_download(source)
 
     def finish_with(self, center: Tensor) -> None:
         """Leave a job that has ended. The model and the optimizer's center become that one."""

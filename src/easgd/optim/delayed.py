@@ -11,7 +11,7 @@ from torch import Tensor
 from easgd.core import rule
 from easgd.core.codec import Codec, OffsetVector
 from easgd.core.fragments import Fragment, tiles
-from easgd.core.state import DelayedState
+from easgd.core.state import DelayedState, NamedRuns
 from easgd.exchange.base import Exchange, ExchangeContext, Restart, Round, Update
 from easgd.optim.local import LocalStep
 from easgd.optim.stepper import Stepper
@@ -26,9 +26,10 @@ class DelayedStepper(Stepper):
         self._preparing: dict[Fragment, _Once] = {}
         self._skipped: set[Fragment] = set()
         saved, self.state.delayed = self.state.delayed, DelayedState()
-        self._sent_before = set(context.fragments if saved.snapshots or saved.trails else ())
+        named, self.state.named = self.state.named, {}
+        self._sent_before = set(context.fragments if saved.snapshots or saved.trails or named else ())
         for fragment in context.fragments:
-            self._load(fragment, saved)
+            self._load(fragment, saved, named)
 
     def restart(self, reason: Restart) -> None:
         self._forget_pulls()
@@ -108,24 +109,25 @@ class DelayedStepper(Stepper):
         if collected.holds_last_gap:
             scratch = self._scratch(fragment)
             with self.staging.on_device(snapshot) as staged:
-                for span in tiles(len(fragment), self.staging.tile):
-                    gap = torch.sub(staged[span], center.read(span, scratch), out=scratch[: span.stop - span.start])
-                    self._pull_(gap, fragment.start + span.start, collected)
+
+                def gap_at(span: slice) -> Tensor:
+                    return torch.sub(staged[span], center.read(span, scratch), out=scratch[: span.stop - span.start])
+
+                self._pull_(fragment, gap_at, collected)
             self.layout.clamp_variances()
         self._pool.give(snapshot)
 
     def _take_snapshot(self, fragment: Fragment, center: OffsetVector, collected: Round, last: bool) -> Update:
-        update, snapshot = self.exchange.new_update(fragment), self._pool.take(len(fragment))
+        update, snapshot = self.exchange.new_update(fragment), self._pool.take(len(fragment.own))
         trail, is_new_trail = self._trail_for(fragment, collected, last)
         with ExitStack() as stack:
             staged = stack.enter_context(self.staging.on_device(snapshot, read=False, write=not last))
             data = stack.enter_context(self.staging.on_device(update.data, read=False, write=True))
             if trail is not None:
                 trail = stack.enter_context(self.staging.on_device(trail, read=not is_new_trail, write=True))
-            self.layout.read_(staged, fragment.start)
-            distance, leads, limit = update.distance, self._leads(), self._limit(collected)
-
-            has_history, codec = self.state.guard.has_history, update.codec
+            self.stripes.read_(staged, fragment)
+            distance, leads, codec = update.distance, self._leads(), update.codec
+            limit, has_history = self._limit(collected)
 
             def prepare() -> None:
                 distance.copy_(
@@ -133,8 +135,9 @@ class DelayedStepper(Stepper):
                 )
                 self._to_update_(staged, fragment, center, data, codec, trail, is_new_trail, collected.rates.beta)
 
-            # Only the copy and the leads need live tensors. On a CPU the rest is slow, so it runs in the background.
-            if staged.is_cpu and not (last or leads):
+            # Only the copy and the leads need live tensors. On a CPU the rest is slow, so it runs in the background,
+            # unless it has an island's collectives in it.
+            if staged.is_cpu and not (last or leads or self.island.size > 1):
                 update.prepare = self._preparing[fragment] = _Once(prepare)
             else:
                 prepare()
@@ -152,17 +155,20 @@ class DelayedStepper(Stepper):
         is_unusual = fragment in self._sent_before and (fragment in self._skipped or not collected.holds_last_gap)
         self._sent_before.add(fragment)
         self._skipped.discard(fragment)
-        if last or is_unusual or not self._momentum_size(fragment):
+        if last or is_unusual or not self._has_momentum(fragment):
             trails.pop(fragment.start, None)
             return None, False
         if is_new := fragment.start not in trails:
-            trails[fragment.start] = self.context.empty(self._momentum_size(fragment), self.staging.state_device)
+            trails[fragment.start] = self._new_trail(fragment)
         return trails[fragment.start], is_new
 
-    def _momentum_size(self, fragment: Fragment) -> int:
+    def _has_momentum(self, fragment: Fragment) -> bool:
         """Only parameters get momentum, and they come first. A variance that overshot would fall below zero."""
-        size = max(0, min(fragment.stop, self.layout.parameter_size) - fragment.start)
-        return size if self._coupling.center_momentum else 0
+        return bool(self._coupling.center_momentum) and fragment.start < self.layout.parameter_size
+
+    def _new_trail(self, fragment: Fragment) -> Tensor:
+        size = max(0, min(fragment.own.stop, self.layout.parameter_size) - fragment.own.start)
+        return self.context.empty(size, self.staging.state_device)
 
     def _to_gap_(
         self,
@@ -175,11 +181,11 @@ class DelayedStepper(Stepper):
     ) -> Tensor:
         """Turns a copy of the weights into their gap, and returns its norm."""
         scratch, squares = self._scratch(fragment), []
-        for span in tiles(len(fragment), self.staging.tile):
+        for span in self.stripes.tiles(fragment):
             gap = values[span].sub_(center_tile := center.read(span, scratch))
-            self._subtract_(gap, fragment.start + span.start, leads)
-            squares.append(self._squares(gap, center_tile, fragment.start + span.start, has_history))
-        return rule.screen_gap_(values, squares, limit)
+            self.stripes.subtract_(gap, fragment, span, leads)
+            squares.append(self._squares(gap, center_tile, fragment.own.start + span.start, has_history))
+        return self._screen_(values, squares, limit)
 
     def _to_update_(
         self,
@@ -197,7 +203,7 @@ class DelayedStepper(Stepper):
         The pull uses that one, so what an encoding drops stays in the weights.
         """
         scratch = self._scratch(fragment)
-        for span in tiles(len(fragment), self.staging.tile):
+        for span in tiles(len(fragment.own), self.stripes.tile):
             gap, center_tile, addition = values[span], center.read(span, scratch), None
             if trail is not None and (size := len(trail[span])):
                 if is_new_trail:
@@ -212,32 +218,33 @@ class DelayedStepper(Stepper):
             if addition is not None:
                 gap[: len(addition)].sub_(addition)
 
-    def _load(self, fragment: Fragment, saved: DelayedState) -> None:
+    def _load(self, fragment: Fragment, saved: DelayedState, named: Mapping[str, NamedRuns]) -> None:
         """Cuts this fragment's state from the saved one, whose fragments may be others.
 
         Where nothing was saved it takes the center's values: such a snapshot pulls by zero, and such a trail rests.
         """
 
-        def cut(entries: Mapping[int, Tensor], offsets: list[int], out: Tensor) -> Tensor:
+        def cut(kind: str, offsets: list[int], out: Tensor) -> Tensor:
+            if kind in named:
+                return self.stripes.read_(out, fragment, named[kind].for_layout(self.layout))
             out.copy_(self.exchange.center(fragment).read(slice(0, len(out))))
+            first, runs = fragment.own.start, getattr(saved, kind)
             for offset in offsets:
-                start, stop = max(offset, fragment.start), min(offset + len(entries[offset]), fragment.start + len(out))
-                out[start - fragment.start : stop - fragment.start].copy_(
-                    entries[offset][start - offset : stop - offset]
-                )
+                if (start := max(offset, first)) < (stop := min(offset + len(runs[offset]), first + len(out))):
+                    out[start - first : stop - first].copy_(runs[offset][start - offset : stop - offset])
             return out
 
-        def overlapping(entries: Mapping[int, Tensor]) -> list[int]:
-            return [at for at, flat in entries.items() if at < fragment.stop and at + len(flat) > fragment.start]
+        def overlapping(kind: str) -> list[int]:
+            runs = getattr(saved, kind)
+            lengths = named[kind].lengths if kind in named else {at: len(run) for at, run in runs.items()}
+            return [at for at, length in lengths.items() if at < fragment.stop and at + length > fragment.start]
 
         delayed = self.state.delayed
-        if offsets := overlapping(saved.snapshots):
-            delayed.snapshots[fragment.start] = cut(saved.snapshots, offsets, self._pool.take(len(fragment)))
+        if offsets := overlapping("snapshots"):
+            delayed.snapshots[fragment.start] = cut("snapshots", offsets, self._pool.take(len(fragment.own)))
             delayed.pull_at[fragment.start] = min(saved.pull_at[offset] for offset in offsets)
-        if (offsets := overlapping(saved.trails)) and (size := self._momentum_size(fragment)):
-            delayed.trails[fragment.start] = cut(
-                saved.trails, offsets, self.context.empty(size, self.staging.state_device)
-            )
+        if (offsets := overlapping("trails")) and self._has_momentum(fragment):
+            delayed.trails[fragment.start] = cut("trails", offsets, self._new_trail(fragment))
 
 
 class _Once:

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from easgd.core import rule
-from easgd.core.fragments import Fragment, tiles
+from easgd.core.fragments import Fragment
 from easgd.exchange.base import Round, Update
 from easgd.optim.stepper import Stepper
 
@@ -50,20 +49,20 @@ class ElasticStepper(Stepper):
             ]
 
     def _take_gap(self, fragment: Fragment, collected: Round) -> _Gap:
-        update, staged, layout = self.exchange.new_update(fragment), ExitStack(), self.layout
+        update, staged = self.exchange.new_update(fragment), ExitStack()
         data = staged.enter_context(self.staging.on_device(update.data, read=False, write=True))
         scratch, center_scratch, squares = self._scratch(fragment), self._scratch(fragment), []
-        leads, codec = self._leads(), update.codec
+        leads, codec, (limit, judges_buffers) = self._leads(), update.codec, self._limit(collected)
         with self._center_on_device(fragment) as center:
-            for span in tiles(len(fragment), self.staging.tile):
-                start, gap = fragment.start + span.start, scratch[: span.stop - span.start] if codec else data[span]
+            for span in self.stripes.tiles(fragment):
+                start, gap = fragment.own.start + span.start, scratch[: span.stop - span.start] if codec else data[span]
                 center_tile = center.read(span, center_scratch)
-                rule.take_gaps_(*layout.match(layout.tensors, start, center_tile, gap))
-                self._subtract_(gap, start, leads)
-                squares.append(self._squares(gap, center_tile, start, self.state.guard.has_history))
+                self.stripes.take_gap_(gap, fragment, span, center_tile)
+                self.stripes.subtract_(gap, fragment, span, leads)
+                squares.append(self._squares(gap, center_tile, start, judges_buffers))
                 if codec:
                     codec.encode_(gap, codec.part(data, span))
-        update.distance.copy_(rule.screen_gap_(data, squares, self._limit(collected)), non_blocking=data.is_cuda)
+        update.distance.copy_(self._screen_(data, squares, limit), non_blocking=data.is_cuda)
         return _Gap(collected, update, data, staged)
 
     def _end(self, taken: _Gap | None, leaving: bool) -> None:
@@ -71,12 +70,14 @@ class ElasticStepper(Stepper):
             fragment, codec = taken.update.fragment, taken.update.codec
             with self._exchanging():
                 scratch = self._scratch(fragment)
+
                 # The worker moves by what the center will decode, so what rounding drops stays in its weights.
-                for span in tiles(len(fragment), self.staging.tile):
-                    gap = taken.data[span]
-                    if codec:
-                        gap = codec.decode(codec.part(taken.data, span), scratch[: span.stop - span.start])
-                    self._pull_(gap, fragment.start + span.start, taken.collected)
+                def gap_at(span: slice) -> Tensor:
+                    if codec is None:
+                        return taken.data[span]
+                    return codec.decode(codec.part(taken.data, span), scratch[: span.stop - span.start])
+
+                self._pull_(fragment, gap_at, taken.collected)
                 taken.staged.close()
                 self._send(taken.update, taken.collected, leaving)
         self._advance()

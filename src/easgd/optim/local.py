@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from easgd.core import rule
+from easgd.core import rule, sharding
 from easgd.core.codec import DEVICE_TILE
 from easgd.optim.gradients import gradient_values
 from easgd.util.errors import UsageError
@@ -66,7 +66,7 @@ class LookaheadSGD(Optimizer):
                 continue
             # A step that `GradScaler` wants skipped is undone on the device: asking first would wait for it.
             for batch in _batches(points):
-                undo = [(tensor, tensor.clone()) for tensor in points[batch] + leads[batch]]
+                undo = [(shard, shard.clone()) for shard in map(sharding.local, points[batch] + leads[batch])]
                 _descend_(group, points[batch], leads[batch])
                 while undo:
                     tensor, before = undo.pop()
@@ -76,6 +76,8 @@ class LookaheadSGD(Optimizer):
 
 def _descend_(group: dict[str, Any], points: list[Tensor], leads: list[Tensor]) -> None:
     grads: list[Any] = [point.grad for point in points]
+    if sharding.is_sharded(points[0]):
+        points, grads, leads = (list(map(sharding.local, tensors)) for tensors in (points, grads, leads))
     rule.momentum_step_(
         points, grads, leads, lr=float(group["lr"]), momentum=group["momentum"], weight_decay=group["weight_decay"]
     )

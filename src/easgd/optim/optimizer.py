@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,10 +19,13 @@ from easgd.core.layout import Layout, named_parameters, other_tensors
 from easgd.core.outliers import DEFAULT_RATIO
 from easgd.core.period import Period, Tau
 from easgd.core.rule import DelayedCoupling, Momentum, Rule, choose_coupling
+from easgd.core.staging import CPU
 from easgd.core.state import DelayedState, ElasticState
 from easgd.exchange.base import Connector, ExchangeContext, ExchangeOptions, Parts, choose_codec
 from easgd.exchange.collective.connector import AllReduceConnector
-from easgd.optim import saving
+from easgd.exchange.island.membership import claim_of, unwrapped
+from easgd.optim import island_state, saving
+from easgd.optim.connecting import connect
 from easgd.optim.delayed import DelayedStepper
 from easgd.optim.elastic import ElasticStepper
 from easgd.optim.local import Closure, LocalStep, LookaheadSGD
@@ -65,6 +68,8 @@ class ElasticOptimizer(Optimizer):
             streaming rule: how much of their recent average is added to each. Default: "auto", by the workers' shares.
         model: Gives the tensors their names, and the center its own BatchNorm statistics.
         process_group: The workers. Default: all ranks, or this process alone without `torch.distributed`.
+        island: The process group or `DeviceMesh` of the ranks that act as one worker. Default: that of a `model` under
+            DDP or FSDP2. Its ranks must all call this optimizer's methods, except `stats` and `zero_grad`, together.
         server: "host:port" of an `easgd.center`, to exchange with it asynchronously instead of by all-reduce.
         worker_id: This worker's name at that center. Default: the host name with a random suffix.
         wire: "bf16", "int8", "int4" or "int2", to send fewer bytes than "float32". What rounding drops is not lost.
@@ -92,6 +97,7 @@ class ElasticOptimizer(Optimizer):
         center_momentum: Momentum | None = None,
         model: nn.Module | None = None,
         process_group: dist.ProcessGroup | None = None,
+        island: Any = None,
         server: str | Connector | None = None,
         worker_id: str | None = None,
         wire: Wire | Literal["auto"] | None = None,
@@ -105,8 +111,6 @@ class ElasticOptimizer(Optimizer):
             raise TypeError(f"expected a local torch optimizer to wrap, not {type(optimizer).__name__}")
         if not timeout > 0:
             raise UsageError(f"timeout={timeout!r} must be a positive number of seconds")
-        if isinstance(model, nn.parallel.DistributedDataParallel):
-            raise UsageError("model is wrapped in DistributedDataParallel, which averages every gradient; unwrap it")
         if not isinstance(offload, bool | None):
             raise UsageError(f"offload={offload!r} must be True, False or None")
         if outlier_ratio is not None and not outlier_ratio > 1:
@@ -117,14 +121,17 @@ class ElasticOptimizer(Optimizer):
             raise UsageError(f"rule={rule!r} needs tau, the steps between exchanges; rule='streaming' chooses its own")
         check_fragment_count(fragments := 1 if fragments is None else fragments)
         buffers = (buffers,) if isinstance(buffers, str) else tuple(buffers)
-        parameters = named_parameters(optimizer.param_groups, model)
-        layout = Layout(parameters, model, buffers)
+        parameters = named_parameters(optimizer.param_groups, unwrapped(model))
+        claim, model = claim_of(model, parameters, island), unwrapped(model)
         period, coupling = Period(tau, delay), choose_coupling(rule, tau, alpha, beta, delay, center_momentum)
         codec, has_server = choose_codec(rule, wire), server is not None
         options = ExchangeOptions(
             coupling, period, codec, timeout, fragments, offload, buffers, outlier_ratio, has_server
         )
-        connector = _choose_connector(options, process_group, server, worker_id, layout.device)
+        tensors = parameters | dict(other_tensors(model, parameters.values()))
+        layout = None if claim.problem else Layout(parameters, model, buffers)  # it may refuse them too, at once
+        device = layout.device if layout else next(iter(parameters.values())).device
+        connector, options = connect(options, claim, process_group, server, worker_id, tensors, device)
         # The base constructor would make groups of its own; this is how it adopts existing ones.
         self.__setstate__(
             {
@@ -137,7 +144,8 @@ class ElasticOptimizer(Optimizer):
                 "_finished": False,
             }
         )
-        connector.share_weights(parameters | dict(other_tensors(model, parameters.values())))
+        connector.share_weights(tensors)
+        assert layout
         self._constants = Constants(layout)
 
     _local: LocalStep
@@ -173,6 +181,7 @@ class ElasticOptimizer(Optimizer):
         self._require_own_weights("finish")
         if self._finished:
             return
+        self._meet("finish()")
         running = self._running or self._start()
         center, layout = running.finish(), running.layout
         self._warn_of_changed_constants(layout)
@@ -181,7 +190,8 @@ class ElasticOptimizer(Optimizer):
 
     def _keep_center(self, layout: Layout, center: Tensor) -> None:
         """For good, so it moves off the device."""
-        self._elastic.center = dict(zip(layout.named, layout.views(center.cpu()), strict=True))
+        tensors = layout.shaped(center, CPU) if layout.is_sharded else layout.views(center.cpu())
+        self._elastic.center = dict(zip(layout.named, tensors, strict=True))
         self._running, self._final_layout, self._finished = None, layout, True
 
     def synchronize(self) -> None:
@@ -195,6 +205,7 @@ class ElasticOptimizer(Optimizer):
     def _synchronize(self, sends_all: bool) -> None:
         self._require_own_weights("synchronize")
         if self._options.follows_link and not (self._finished or self._options.has_server):
+            self._meet("synchronize()")
             running = self._running or self._start()
             assert isinstance(running, StreamingStepper)
             running.synchronize(sends_all)
@@ -205,9 +216,10 @@ class ElasticOptimizer(Optimizer):
         A frozen parameter is its own center, and so is every parameter before the first step, unless a server
         already has a center. If a server does not answer, this warns and gives the copy from the last exchange.
         """
+        self._meet("center()")
         layout = self._current_layout()
         parts = self._center_parts(layout)  # first, since it may put the layout in a server's order
-        centers = dict(zip(layout.tensors, _gather(layout, parts, layout.device), strict=True))
+        centers = dict(zip(layout.tensors, layout.shaped(parts, layout.device), strict=True))
         return [
             centers[tensor] if tensor in centers else tensor.detach().clone() for tensor in self._local.parameters()
         ]
@@ -215,6 +227,7 @@ class ElasticOptimizer(Optimizer):
     @contextmanager
     def use_center(self) -> Iterator[None]:
         """Make the model hold the center. Afterwards it has its own weights and buffers again."""
+        self._meet("use_center()")
         layout = self._current_layout()
         self._holding_center += 1
         try:
@@ -235,6 +248,7 @@ class ElasticOptimizer(Optimizer):
         if (
             self._running
             and not isinstance(self._connector, AllReduceConnector)
+            and self._options.island.is_leader
             and not self._has_explained_saved_center
         ):
             self._has_explained_saved_center = True
@@ -242,6 +256,8 @@ class ElasticOptimizer(Optimizer):
                 "With a server, state_dict() holds this worker's copy of the center, from before its last update. That "
                 "is enough to resume from. For the center as it is now, use center() or use_center()."
             )
+        if self._running:
+            self._meet("state_dict()")
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
         state = saving.with_elastic(self._local.optimizer.state_dict(), self._elastic_dict())
@@ -258,11 +274,16 @@ class ElasticOptimizer(Optimizer):
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state = pre_hook(self, state) or state
         local, saved = saving.without_elastic(state)
+        saved = island_state.opened(saved)
         elastic, names = ElasticState.from_dict(saved), list(named_parameters(self.param_groups, self._model))
         # Format 1 has only the center's names, which begin with the trainable parameters'.
         saved_names = (saved or {}).get("parameters") or list(elastic.center or ())[: len(names)]
-        elastic.align(self._new_layout())
-        self._local.optimizer.load_state_dict(saving.in_order_of(local, saved_names, names))
+        elastic.align(layout := self._new_layout())
+        island_state.check_shards(elastic, layout)
+        local = saving.in_order_of(local, saved_names, names)
+        if layout.is_sharded:
+            local = saving.sharded_like(local, list(self._local.parameters()))
+        self._local.optimizer.load_state_dict(local)
         if self._running:
             self._running.exchange.close()
         self._elastic, self._running, self._finished = elastic, None, False
@@ -285,11 +306,13 @@ class ElasticOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is like an optimizer that has just loaded this one's state."""
+        if not self._options.island.is_plain:
+            raise TypeError("an island's optimizer cannot be copied or pickled; use state_dict()")
         kept = {
             name: vars(self)[name]
             for name in ("_local", "_options", "_model", "_connector", "_counters", "_constants", "_finished")
         }
-        return kept | {"_elastic": ElasticState.from_dict(self._elastic_dict())}
+        return kept | {"_elastic": ElasticState.from_dict(island_state.opened(self._elastic_dict()))}
 
     def _current_layout(self) -> Layout:
         """Until the first step fixes it, weights may still be frozen, added or moved to another device."""
@@ -303,12 +326,17 @@ class ElasticOptimizer(Optimizer):
     def _new_layout(self) -> Layout:
         return Layout(named_parameters(self.param_groups, self._model), self._model, self._options.buffers)
 
+    def _meet(self, call: str) -> None:
+        """After `finish()`, each rank has all that it needs."""
+        if not self._finished:
+            self._options.island.meet(call)
+
     def _warn_of_changed_constants(self, layout: Layout) -> None:
         """Whenever the center is taken for a model, and never in a step, since it waits for the device."""
         if self._counters.rates.workers > 1:
             self._constants.warn_of_changes(layout)
 
-    def _center_parts(self, layout: Layout) -> Parts:
+    def _center_parts(self, layout: Layout) -> Parts | Tensor:
         if self._running:
             self._warn_of_changed_constants(layout)
             return self._running.exchange.latest_center()
@@ -319,43 +347,62 @@ class ElasticOptimizer(Optimizer):
         elif others := vars(self).pop("_others_training", 0):
             message = "This is the center as it was at finish(). %d other worker(s) were still training."
             logger.warning(message, others)
-        return iter([(0, self._offer(layout, layout.empty()) if center is None else center)])
+        return self._own_center(layout) if center is None else center
 
-    def _offer(self, layout: Layout, flat: Tensor) -> Tensor:
-        """Fills `flat` with the center that this worker has while no exchange holds one."""
-        saved = self._elastic.center or {}
-        points = zip(layout.named.items(), self._local.leads(layout.tensors), layout.views(flat), strict=True)
-        for (name, tensor), lead, view in points:
-            view.copy_(saved[name] if name in saved else tensor.detach() if lead is None else tensor.detach() - lead)
+    def _center_sources(self, layout: Layout) -> tuple[list[Tensor], list[Tensor | None]]:
+        """The center that this worker has while no exchange holds one is the first list, less the second."""
+        saved, leads = self._elastic.center or {}, self._local.leads(layout.tensors)
+        points = [saved.get(name, tensor) for name, tensor in layout.named.items()]
+        return points, [None if name in saved else lead for name, lead in zip(layout.named, leads, strict=True)]
+
+    def _own_center(self, layout: Layout) -> Tensor:
+        points, leads = self._center_sources(layout)
+        for index, (view, lead) in enumerate(zip(layout.views(flat := layout.flatten(points)), leads, strict=True)):
+            if lead is not None:
+                view.copy_(layout.shard(index, points[index]) - layout.shard(index, lead))
         return flat
 
+    def _offer(self, context: ExchangeContext, stripes: Tensor) -> Tensor:
+        """Fills in this rank's stripes of that center."""
+        points, leads = self._center_sources(context.layout)
+        leads = [lead if lead is None else lead.to(stripes.device) for lead in leads]
+        for fragment in context.fragments:
+            own = context.stripes.read_(stripes[fragment.kept], fragment, points)
+            for span in context.stripes.tiles(fragment) if any(lead is not None for lead in leads) else ():
+                context.stripes.subtract_(own[span], fragment, span, leads)
+        return stripes
+
     def _elastic_dict(self) -> dict[str, Any]:
-        center = None
-        if self._running or self._elastic.center is not None:
+        running, state, center = self._running, self._elastic, None
+        if running or state.center is not None:
             layout = self._current_layout()
-            parts = (
-                self._running.exchange.saved_center()
-                if self._running
-                else iter([(0, self._offer(layout, layout.empty()))])
-            )
-            center = dict(zip(layout.named, _gather(layout, parts, torch.device("cpu")), strict=True))
-        if self._running:
-            self._warn_of_changed_constants(self._running.layout)
-            self._running.settle()
-        return self._elastic.to_dict(center) | {"parameters": list(named_parameters(self.param_groups, self._model))}
+            center = layout.shaped(running.exchange.saved_center() if running else self._own_center(layout), CPU)
+        if running:
+            self._warn_of_changed_constants(running.layout)
+            running.settle()
+        names = list(named_parameters(self.param_groups, self._model))
+        if self._options.island.is_plain and not state.named:
+            by_name = dict(zip(layout.named, center, strict=True)) if center else None
+            return state.to_dict(by_name) | {"parameters": names}
+        context = running.context if running else None
+        return island_state.to_dict(state, center, self._current_layout(), self._options, context, names)
 
     def _start(self) -> Stepper:
-        layout = self._current_layout()
+        layout, island = self._current_layout(), self._options.island
+        loaded = self._elastic.center is not None and self._elastic.step
+        if len(set(map(repr, island.poll("starting", lambda: (loaded, list(layout.named)))))) > 1:
+            raise UsageError("the ranks of an island must all load the same optimizer state, or all none")
         constants = self._constants.fingerprints(layout, has_trained=self._elastic.center is not None)
         context = ExchangeContext(self._options, layout, self._elastic, self._counters, constants)
-        exchange, restart = self._connector.open(context, lambda flat: self._offer(layout, flat))
+        exchange, restart = self._connector.open(context, partial(self._offer, context))
         self._elastic.center = None
         if self._options.is_streaming:
             self._running = StreamingStepper(context, exchange, self._local)
         elif isinstance(self._options.coupling, DelayedCoupling):
             self._running = DelayedStepper(context, exchange, self._local)
         else:
-            self._elastic.delayed, self._running = DelayedState(), ElasticStepper(context, exchange, self._local)
+            self._elastic.delayed, self._elastic.named = DelayedState(), {}
+            self._running = ElasticStepper(context, exchange, self._local)
         if restart:
             self._running.restart("stale")
             self.zero_grad()  # these gradients are of weights that have nothing to do with the job's
@@ -364,32 +411,6 @@ class ElasticOptimizer(Optimizer):
     def _require_own_weights(self, method: str) -> None:
         if self._holding_center:
             raise RuntimeError(f"{method}() inside use_center() would be undone when the block ends")
-
-
-def _choose_connector(
-    options: ExchangeOptions,
-    process_group: dist.ProcessGroup | None,
-    server: str | Connector | None,
-    worker_id: str | None,
-    device: torch.device,
-) -> Connector:
-    if server is None:
-        return AllReduceConnector(options, process_group, device)
-    if process_group is not None:
-        raise UsageError("give process_group or server, not both: a server's workers need no process group")
-    if isinstance(server, Connector):
-        return server
-    from easgd.exchange.client.connector import AddressConnector  # needs more than torch
-
-    return AddressConnector(server, worker_id)
-
-
-def _gather(layout: Layout, parts: Parts, device: torch.device) -> list[Tensor]:
-    """A flat vector as new tensors of the layout's shapes."""
-    tensors = [torch.empty(shape, dtype=layout.dtype, device=device) for _, shape in layout.manifest]
-    for start, flat in parts:
-        layout.write_(flat, start, tensors)
-    return tensors
 
 
 class EASGD(ElasticOptimizer):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from easgd.core import sharding
 from easgd.optim.optimizer import ElasticOptimizer
 from easgd.util.checks import require
 
@@ -63,5 +64,5 @@ class Recorder:
     def _copy(self) -> None:
         parameters = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
         for copies, tensors in ((self._worker, parameters), (self._center, self._optimizer.center())):
-            copies.append(torch.cat([tensor.detach().flatten() for tensor in tensors]).cpu())
+            copies.append(torch.cat([sharding.whole(tensor).flatten() for tensor in tensors]).cpu())
         self._steps.append(self._step)

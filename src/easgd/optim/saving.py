@@ -6,6 +6,9 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from easgd.core import sharding
 
 KEY = "elastic"
 
@@ -22,17 +25,26 @@ def is_called_by_checkpoint_helpers() -> bool:
 def with_elastic(state: dict[str, Any], elastic: dict[str, Any]) -> dict[str, Any]:
     if not is_called_by_checkpoint_helpers():
         return state | {KEY: elastic}
-    # As bytes, because a load in place needs the same keys and shapes from a fresh optimizer as from a trained one.
-    stream, (first, *others) = io.BytesIO(), state["param_groups"]
-    torch.save(elastic, stream)
-    return state | {"param_groups": [first | {KEY: stream.getvalue()}, *others]}
+    first, *others = state["param_groups"]
+    return state | {"param_groups": [first | {KEY: elastic if "packed" in elastic else pack(elastic)}, *others]}
+
+
+def pack(entries: dict[str, Any]) -> bytes:
+    """A load in place needs the same keys and shapes from a fresh optimizer as from a trained one. Bytes have none."""
+    torch.save(entries, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def unpack(packed: bytes) -> dict[str, Any]:
+    entries: dict[str, Any] = torch.load(io.BytesIO(packed), weights_only=True)
+    return entries
 
 
 def without_elastic(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The wrapped optimizer's state, and the elastic one if there is any."""
     groups, elastic = [dict(group) for group in state["param_groups"]], state.get(KEY)
     if groups and (packed := groups[0].pop(KEY, None)):
-        elastic = torch.load(io.BytesIO(packed), weights_only=True)
+        elastic = unpack(packed) if isinstance(packed, bytes) else packed
     return {key: value for key, value in state.items() if key != KEY} | {"param_groups": groups}, elastic
 
 
@@ -46,3 +58,15 @@ def in_order_of(state: dict[str, Any], saved_names: list[str], names: list[str])
     wanted = (by_name[name] for name in names)
     groups = [group | {"params": list(islice(wanted, len(group["params"])))} for group in state["param_groups"]]
     return state | {"param_groups": [{k: v for k, v in group.items() if k != "param_names"} for group in groups]}
+
+
+def sharded_like(state: dict[str, Any], parameters: list[Tensor]) -> dict[str, Any]:
+    """Under FSDP2, a state of whole tensors is cut as its parameters are. Torch would leave it whole, and then fail."""
+    ids = [number for group in state["param_groups"] for number in group["params"]]
+    by_id = dict(zip(ids, parameters, strict=False))
+
+    def cut(number: Any, value: Any) -> Any:
+        return sharding.sharded_like(value, by_id[number]) if isinstance(value, Tensor) and number in by_id else value
+
+    entries = state["state"].items()
+    return state | {"state": {number: {k: cut(number, v) for k, v in entry.items()} for number, entry in entries}}

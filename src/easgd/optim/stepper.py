@@ -13,8 +13,9 @@ from torch import Tensor
 
 from easgd.core import rule
 from easgd.core.codec import OffsetVector
-from easgd.core.fragments import Fragment, tiles
+from easgd.core.fragments import Fragment
 from easgd.exchange.base import Exchange, ExchangeContext, Parts, Restart, Round, Update
+from easgd.exchange.island.replicas import ReplicaCheck
 from easgd.optim.local import LocalStep
 from easgd.optim.watch import WeightWatch
 from easgd.util.errors import ExchangeError
@@ -30,10 +31,13 @@ class Stepper(ABC):
     def __init__(self, context: ExchangeContext, exchange: Exchange, local: LocalStep) -> None:
         self.context, self.exchange, self.local, self.schedule = context, exchange, local, context.schedule
         self.layout, self.state, self.staging = context.layout, context.state, context.staging
+        self.island, self.stripes = context.island, context.stripes
         self._watch = WeightWatch(self.layout)
+        has_replicas = self.island.size > 1 and not self.layout.is_sharded
+        self._replicas = ReplicaCheck(self.island, self._watch.sample) if has_replicas else None
         guard = self.state.guard
         guard.latest = {f.start: guard.latest[f.start] for f in context.fragments if f.start in guard.latest}
-        if not guard.scale:
+        if not self.island.decide("starting", lambda: guard.scale):
             squares = sum(float(part.dot(part)) for _, part in self._collected_center())
             guard.scale = math.sqrt(max(squares, self.layout.size))
 
@@ -61,7 +65,8 @@ class Stepper(ABC):
     def finish(self) -> Tensor:
         """Make the last exchange and leave. Returns the flat center."""
         self.layout.refresh()
-        if were_replaced := self._watch.were_replaced() and not self.local.is_evaluating:
+        were_replaced = any(self.island.poll("finishing", self._watch.were_replaced)) and not self.local.is_evaluating
+        if were_replaced:
             logger.warning("Other weights were loaded after the last step, so finish() sends nothing to the center.")
         for _ in range(MAX_LAST_EXCHANGES):
             # A center that restarts may hold any part of the last update. A fresh gap is right whatever it holds.
@@ -70,7 +75,7 @@ class Stepper(ABC):
                 center, restart = left
                 if restart and not were_replaced:
                     self.restart(restart)
-                return center
+                return self.stripes.to_flat(center)
         raise ExchangeError(f"the center lost this worker's last exchange {MAX_LAST_EXCHANGES} times; see its log")
 
     def restart_if_urgent(self) -> None:
@@ -126,9 +131,15 @@ class Stepper(ABC):
             update.distance.zero_()
             self.exchange.send(update, leaving=fragment is fragments[-1])
 
-    def _limit(self, collected: Round) -> float:
-        ratio = self.context.options.outlier_ratio
-        return self.state.guard.limit(ratio, collected.allowance, collected.usual_elsewhere) if ratio else math.inf
+    def _limit(self, collected: Round) -> tuple[float, bool]:
+        """The largest gap that may be sent, and whether buffers are judged too."""
+        guard, ratio = self.state.guard, self.context.options.outlier_ratio
+        limit = guard.limit(ratio, collected.allowance, collected.usual_elsewhere) if ratio else math.inf
+        return self.island.decide("judging a gap", lambda: (limit, guard.has_history))
+
+    def _screen_(self, gap: Tensor, squares: list[Tensor], limit: float) -> Tensor:
+        """By the whole fragment's norm, so that an island drops all its stripes or none."""
+        return rule.screen_gap_(gap, [self.island.sum(torch.stack(squares).sum())], limit)
 
     def _squares(self, gap: Tensor, center: Tensor, start: int, judges_buffers: bool) -> Tensor:
         """A tile's share of its fragment's squared distance."""
@@ -137,15 +148,15 @@ class Stepper(ABC):
         own = gap[:parameters].dot(gap[:parameters])
         return own + rule.buffer_squares(gap[parameters:], center[parameters:], judges_buffers)
 
-    def _pull_(self, gap: Tensor, start: int, collected: Round) -> None:
-        weights, gaps = self.layout.match(self.layout.tensors, start, gap)
-        rule.pull_worker_(weights, gaps, collected.rates.alpha, self.state.step // self.schedule.tau)
+    def _pull_(self, fragment: Fragment, gap_at: Callable[[slice], Tensor], collected: Round) -> None:
+        """`gap_at` gives each tile of this rank's stripe. All replicas get the same values, and so stay the same."""
+        for start, gap in self.stripes.spread(fragment, gap_at):
+            weights, gaps = self.layout.match(self.layout.tensors, start, gap)
+            rule.pull_worker_(weights, gaps, collected.rates.alpha, self.state.step // self.schedule.tau)
 
     def _collected_center(self) -> Parts:
         for fragment in self.context.fragments:
-            center = self.exchange.center(fragment)
-            for span in tiles(len(fragment), self.staging.tile):
-                yield fragment.start + span.start, center.read(span)
+            yield from self.stripes.spread(fragment, self.exchange.center(fragment).read)
 
     @contextmanager
     def _center_on_device(self, fragment: Fragment) -> Iterator[OffsetVector]:
@@ -159,17 +170,14 @@ class Stepper(ABC):
 
     def _scratch(self, fragment: Fragment) -> Tensor:
         """Room for one tile, on the device."""
-        return torch.empty(min(len(fragment), self.staging.tile), dtype=self.layout.dtype, device=self.layout.device)
+        return torch.empty(
+            min(len(fragment.own), self.stripes.tile), dtype=self.layout.dtype, device=self.layout.device
+        )
 
     def _leads(self) -> list[Tensor | None]:
         """Under EAMSGD, how far momentum has moved each tensor ahead of the rule's x. Otherwise empty."""
         leads = self.local.leads(self.layout.tensors)
         return leads if any(lead is not None for lead in leads) else []
-
-    def _subtract_(self, gap: Tensor, start: int, leads: list[Tensor | None]) -> None:
-        parts, gaps = self.layout.match(leads, start, gap) if leads else ([], [])
-        if parts:
-            torch._foreach_sub_(gaps, parts)
 
     def _send(self, update: Update, collected: Round, leaving: bool) -> None:
         self.exchange.send(update, leaving=leaving)
@@ -177,6 +185,8 @@ class Stepper(ABC):
         self.context.counters.rates = collected.rates
         if update.fragment.index == 0:
             self.state.guard.begin_period()
+            if self._replicas and not leaving:
+                self._replicas.note_period()
 
     def _advance(self) -> None:
         self.schedule.advance(self.state.step, self.exchange.transfer_steps)

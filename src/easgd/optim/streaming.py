@@ -33,7 +33,8 @@ class StreamingStepper(DelayedStepper):
         super().__init__(context, cast(StreamingExchange, exchange), local)
         count, codec = len(context.fragments), context.options.codec
         self._flow = FlowControl(count, codec.wire if codec else None)
-        self._throttle = Throttle(count, context.counters.exchange_seconds)
+        self._read_clocks()
+        self._throttle = Throttle(count, self._spent_seconds)
         self._in_flight: deque[Fragment] = deque()
         self._sent_at = {fragment: self._last_turn(fragment) for fragment in context.fragments}
         self._work: dict[Fragment, float] = {f: min(at, self.schedule.tau) for f, at in self._sent_at.items()}
@@ -43,6 +44,11 @@ class StreamingStepper(DelayedStepper):
         self._report_at, self._reported, self._has_warned = FIRST_REPORT_PERIODS * count, ("", 0.0, 0), False
         self._wire = self.exchange.wish = self._flow.wire
         self._loaded_pulls = [f for f in context.fragments if f.start in self.state.delayed.pull_at]
+
+    def _read_clocks(self) -> None:
+        """An island goes by its leader's."""
+        own = self.context.stopwatch.step_seconds, self.context.counters.exchange_seconds
+        self._step_seconds, self._spent_seconds = self.island.decide("reading the clock", lambda: own)
 
     def _last_turn(self, fragment: Fragment) -> int:
         """Before the state was loaded. If the clock decided that, it is unknown, but some progress may be unsent."""
@@ -83,6 +89,7 @@ class StreamingStepper(DelayedStepper):
     def _step(self, local_step: Callable[[], Any]) -> Any:
         def step_and_pull() -> Any:
             loss = local_step()
+            self._read_clocks()
             self._pull_what_is_back(self.state.step + 1)
             return loss
 
@@ -90,10 +97,8 @@ class StreamingStepper(DelayedStepper):
             return super()._step(step_and_pull)
         loss = step_and_pull()
         self.state.step += 1
-        self._throttle.note_step(self.context.stopwatch.step_seconds)
-        while self._throttle.allows(self.context.counters.exchange_seconds) and self._flow.has_room(
-            len(self._in_flight)
-        ):
+        self._throttle.note_step(self._step_seconds)
+        while self._may_send():
             fragment, sent = self.context.fragments[self.schedule.next], self._sent
             if not self.exchange.is_back(fragment):  # after a new join, each must be fetched again
                 break
@@ -103,10 +108,14 @@ class StreamingStepper(DelayedStepper):
                 break
         return loss
 
+    def _may_send(self) -> bool:
+        self._read_clocks()
+        return self._throttle.allows(self._spent_seconds) and self._flow.has_room(len(self._in_flight))
+
     def _pull_what_is_back(self, step: int) -> None:
         """With a fixed delay it only notes their arrival."""
         back, self._loaded_pulls = self._loaded_pulls, []
-        seconds = self.context.stopwatch.step_seconds
+        seconds = self._step_seconds
         while self._in_flight and self.exchange.is_back(self._in_flight[0]):
             back.append(fragment := self._in_flight.popleft())
             held = self.exchange.held_seconds(fragment) / seconds if seconds else 0.0
@@ -130,7 +139,7 @@ class StreamingStepper(DelayedStepper):
             period = max(steps, self._work[fragment] if self._sent >= 3 * len(self._work) else 0)
             if self._sent < 2 * len(self._work):
                 period /= STARTUP_SLOWNESS
-            update.lead_steps = self._lead_steps = lead_steps_for(period, self.context.stopwatch.step_seconds)
+            update.lead_steps = self._lead_steps = lead_steps_for(period, self._step_seconds)
         self._work[fragment] = steps or self._work[fragment]
         update.work = steps or LEFTOVER_WORK * self._work[fragment]
         super()._send(update, collected, leaving)
@@ -142,7 +151,8 @@ class StreamingStepper(DelayedStepper):
         if fragment.index == 0 and steps and self._sent > len(self._sent_at):
             self._periods.append(steps)
             self.state.pace.tau = statistics.median_low(self._periods)
-            self._report()
+            if self.island.is_leader:
+                self._report()
 
     def _advance(self) -> None:
         if self.context.options.follows_link:

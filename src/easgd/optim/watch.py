@@ -21,7 +21,7 @@ class WeightWatch:
         names = [name for name, tensor in layout.named.items() if tensor.requires_grad and tensor.numel()]
         self._names = names[:: -(-len(names) // TENSORS) or 1]
         self.renew()
-        self._last = self._sample()
+        self._last = self.sample()
         self._moves: list[tuple[Tensor, Tensor]] = []
         """Before and after whatever the user did ahead of the last step, and before and after its local step."""
 
@@ -30,20 +30,20 @@ class WeightWatch:
         self._views = [some_values(self._layout.named[name]) for name in self._names]
 
     def around(self, local_step: Callable[[], Any]) -> Any:
-        before, result = self._sample(), local_step()
-        self._moves = [(self._last, before), (before, self._sample())]
+        before, result = self.sample(), local_step()
+        self._moves = [(self._last, before), (before, self.sample())]
         return result
 
     def note_own_move(self) -> None:
         """The optimizer has finished moving the weights, for now."""
-        self._last = self._sample()
+        self._last = self.sample()
 
     def were_replaced(self) -> bool:
         self.renew()
         usual = max(map(_distance, self._moves), default=None)
-        return usual is not None and _distance((self._last, self._sample())) > STEPS_MULTIPLE * usual
+        return usual is not None and _distance((self._last, self.sample())) > STEPS_MULTIPLE * usual
 
-    def _sample(self) -> Tensor:
+    def sample(self) -> Tensor:
         return torch.cat(self._views) if self._views else torch.zeros(1)
 
 

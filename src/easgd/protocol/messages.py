@@ -247,6 +247,8 @@ class Report(MemberRequest, frozen=True, omit_defaults=True):
     waits_for_link: bool = False
     """Since the last report, training has stood still for a transfer. That is neither absence nor slowness."""
     rows_per_step: Positive = 1
+    ranks: Positive = 1
+    """More than one in an island."""
     evaluations_from: Count | None = None
     """Asks for the job's evaluations, from that many batches on."""
     ends_job: bool = False

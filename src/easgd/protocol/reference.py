@@ -12,7 +12,8 @@ from torch import Tensor
 
 from easgd.core.codec import Codec
 from easgd.protocol.messages import Buffer, ProtocolError
-from easgd.util.memory import bytes_of, tensor_of
+from easgd.protocol.mirror import Answer
+from easgd.util.memory import bytes_of
 
 # Each step of the reference costs every worker one more transfer; in between, the offset grows and coarsens.
 ROUNDS_BETWEEN_STEPS = 16
@@ -20,7 +21,7 @@ ROUNDS_BETWEEN_STEPS = 16
 
 @dataclass
 class Reference:
-    """One chunk's. Generation 0 is a worker's that holds nothing yet."""
+    """One chunk's, at the center. Generation 0 is a worker's that holds nothing yet."""
 
     values: Tensor
     generation: int = 0
@@ -28,7 +29,7 @@ class Reference:
     uses: int = 0
 
     def describe(self, center: Tensor, codec: Codec, known: int, workers: int) -> Buffer:
-        """The center's side: what a worker at generation `known` lacks of the reference, then the offset."""
+        """What a worker at generation `known` lacks of the reference, then the offset."""
         self.uses += 1
         if self.uses > ROUNDS_BETWEEN_STEPS * workers:
             self.last_step = codec.encode_(center - self.values)
@@ -40,17 +41,15 @@ class Reference:
         step = self.last_step if known == self.generation - 1 else None
         return bytes_of(torch.cat([self.values.view(torch.uint8) if step is None else step, offset]))
 
-    def follow(self, codec: Codec, generation: int, payload: Buffer) -> Tensor:
-        """The worker's side. Brings the reference up to date, and returns the encoded offset."""
-        size = codec.bytes_for(len(self.values))
-        is_one_behind = self.generation > 0 and generation == self.generation + 1
-        lacking = 0 if generation == self.generation else size if is_one_behind else self.values.nbytes
-        if len(payload) != lacking + size:
-            raise ProtocolError(f"a chunk has {len(payload)} bytes instead of {lacking + size}")
-        data = tensor_of(payload)
-        if is_one_behind:
-            codec.add_(self.values, data[:lacking])
-        elif lacking:
-            self.values.copy_(data[:lacking].view(self.values.dtype))
-        self.generation = generation
-        return data[lacking:]
+
+def read_description(
+    codec: Codec, size: int, itemsize: int, known: int, newest: int, payload: Buffer
+) -> tuple[Answer | None, Buffer]:
+    """The worker's side: what brings its reference of `size` values up to date, and the encoded offset."""
+    encoded, is_one_behind = codec.bytes_for(size), known > 0 and newest == known + 1
+    lacking = 0 if newest == known else encoded if is_one_behind else size * itemsize
+    if len(payload) != lacking + encoded:
+        raise ProtocolError(f"a chunk has {len(payload)} bytes instead of {lacking + encoded}")
+    data = memoryview(payload)
+    answer = Answer(data[:lacking], codec.wire, is_step=True) if is_one_behind else Answer(data[:lacking])
+    return answer if lacking else None, data[lacking:]

@@ -342,7 +342,7 @@ class Center:
         if report.number > member.report_number:
             member.report_number, member.pulse = report.number, report.pulse
             member.activity, member.steps_per_second = report.activity, report.steps_per_second
-            member.rows_per_step = report.rows_per_step
+            member.rows_per_step, member.ranks = report.rows_per_step, report.ranks
             if job:  # first, so that an evaluation that outlasted the absence limit still counts
                 job.absorb(member.name, report, now)
             has_stepped, member.steps = report.steps > member.steps, report.steps

@@ -80,6 +80,7 @@ class Member:
     steps_per_second: float = 0.0
     """While it trains."""
     rows_per_step: int = 1
+    ranks: int = 1
     last_leased: float = 0.0
     exchanges: int = 0
     staleness: int = 0
@@ -209,6 +210,7 @@ class Members:
                 {
                     "id": member.name,
                     "state": member.activity if live else absent,
+                    "ranks": member.ranks,
                     "steps_per_second": member.steps_per_second if live and member.activity == "training" else 0.0,
                     "exchanges": member.exchanges,
                     "staleness": member.staleness,

@@ -2,6 +2,8 @@
 
 Each rank writes a pending file, and all rename theirs once everyone's is on disk. So a step of which any rank
 has a renamed file was complete, and a pending file of that step is as good as a renamed one.
+
+An island has one file, of whole tensors, which its leader writes and all its ranks read. A file's rank is its worker's.
 """
 
 import io
@@ -18,6 +20,7 @@ import torch
 
 from easgd.core.identity import identity_difference
 from easgd.exchange.collective.group import RankGroup
+from easgd.training.islands import Place
 from easgd.training.launch import on_every_rank
 from easgd.util.errors import UsageError
 from easgd.util.files import DamagedFileError, atomic_file, load_tensors, save_tensors, sync_folder
@@ -58,17 +61,18 @@ class Resumed:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, ranks: RankGroup, keep: int) -> None:
-        self._folder, self._ranks, self._keep = folder, ranks, keep
+    def __init__(self, folder: Path, ranks: RankGroup, keep: int, place: Place) -> None:
+        self._folder, self._ranks, self._keep, self._place = folder, ranks, keep, place
         self._last = folder / "last.pt"
 
     def save(self, state: dict[str, Any], *, final: bool = False) -> bool:
         """A collective. When a disk fails it warns and returns False, and every earlier checkpoint stays."""
-        rank = self._ranks.rank
+        rank = self._place.worker
         path = self._folder / Moment(state["step"], final).file_name(rank)
         pending, failure = path.with_name(f"{path.name}.pending"), None
         try:
-            save_tensors(pending, self._stamped(state, final))
+            if self._place.is_leader:
+                save_tensors(pending, self._stamped(state, final))
         except OSError as error:
             failure = f"{self._ranks.name(rank)} could not write to {self._folder}: {error}"
         if failures := [failure for failure in self._ranks.gather(failure, "saving a checkpoint") if failure]:
@@ -76,6 +80,8 @@ class Checkpoints:
                 pending.unlink(missing_ok=True)
             logger.warning("No checkpoint at step %d; the earlier ones are kept. %s", state["step"], failures[0])
             return False
+        if not self._place.is_leader:
+            return True
         pending.replace(path)
         if rank == 0:
             self._point_last_at(path)
@@ -89,7 +95,8 @@ class Checkpoints:
 
     def save_best(self, state: dict[str, Any]) -> None:
         try:
-            save_tensors(self._folder / "best.pt", self._stamped(state, final=False))
+            if self._place.is_leader:
+                save_tensors(self._folder / "best.pt", self._stamped(state, final=False))
         except OSError as error:
             logger.warning("best.pt was not updated: %s", error)
 
@@ -117,9 +124,9 @@ class Checkpoints:
     def _resume_exactly(self, files: list[File], moments: list[Moment]) -> Resumed | None:
         """The newest step at which every rank has its own state, since the worker count last changed."""
         for moment in moments:
-            state = self._load([file for file in files if (file.moment, file.rank) == (moment, self._ranks.rank)])
+            state = self._load([file for file in files if (file.moment, file.rank) == (moment, self._place.worker)])
             counts = self._ranks.gather(state and state["workers"], "reading checkpoints")
-            if any(count not in (None, self._ranks.size) for count in counts):
+            if any(count not in (None, self._place.workers) for count in counts):
                 break
             if state and all(counts):
                 if moment != moments[0]:
@@ -133,7 +140,7 @@ class Checkpoints:
 
     def _resume_from_center(self, files: list[File], moments: list[Moment]) -> Resumed | None:
         """The newest step of which any rank has any file: each one holds the center."""
-        rank = self._ranks.rank
+        rank = self._place.worker
         for moment in moments:
             own = self._load([file for file in files if (file.moment, file.rank) == (moment, rank)])
             other = self._load([file for file in files if file.moment == moment and file.rank != rank and not own])
@@ -143,7 +150,7 @@ class Checkpoints:
                 continue
             if not all(holders):
                 stream = io.BytesIO()
-                if rank == holders.index(True):
+                if self._ranks.rank == holders.index(True):
                     torch.save(state, stream)
                 data = self._ranks.broadcast_bytes(stream.getvalue(), holders.index(True))
                 state = state or torch.load(io.BytesIO(data), weights_only=True)
@@ -179,7 +186,7 @@ class Checkpoints:
 
     def _lone_last(self) -> list[File]:
         """`last.pt`, when it is no link to a step's file: it may be all that was copied to this machine."""
-        if self._ranks.rank != 0 or not self._last.exists() or any(map(self._is_last, self._files())):
+        if self._place.worker != 0 or not self._last.exists() or any(map(self._is_last, self._files())):
             return []
         try:
             return [File(self._last, Moment.of(load_tensors(self._last, FORMAT_VERSION)), rank=0)]
@@ -219,4 +226,4 @@ class Checkpoints:
                 shutil.copyfileobj(source, target)
 
     def _stamped(self, state: dict[str, Any], final: bool) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "workers": self._ranks.size, "final": final, **state}
+        return {"format_version": FORMAT_VERSION, "workers": self._place.workers, "final": final, **state}

@@ -61,6 +61,7 @@ class ElasticConfig:
     center_momentum: Any
     fragments: Fragments
     offload: bool | None
+    island: Annotated[str, one_of("ddp", "fsdp2")] | None
     buffers: Annotated[list[str], Meta(description="a list of patterns")]
     outlier_ratio: Annotated[float, Meta(gt=1, description="above 1, or null")] | None
 
@@ -172,6 +173,8 @@ class Config:
         # These are no settings. They tell which release's defaults are in force; see history.py.
         self.generation = 0
         self.kept_defaults: dict[str, Any] = {}
+        every = self.log.paths_every_steps
+        require(not (every and self.easgd.island), "log.paths_every_steps", every, "null with easgd.island")
 
     def flat(self) -> dict[str, Any]:
         return dict(flatten(asdict(self)))

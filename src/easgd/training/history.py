@@ -11,6 +11,7 @@ ADDED_KEYS: dict[str, dict[str, Any]] = {
     "every task": {
         "easgd.fragments": 1,
         "easgd.offload": None,
+        "easgd.island": None,
         "easgd.buffers": [],
         "easgd.outlier_ratio": 30.0,
         "train.steps": None,

@@ -3,8 +3,7 @@
 import logging
 import os
 import time
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from easgd.exchange.collective.group import RankGroup
+from easgd.exchange.collective.rendezvous import fresh_prefix
 from easgd.training.network import choose_interface, reach_store
 from easgd.util.errors import ExchangeError, UsageError
 
@@ -52,52 +52,37 @@ def choose_device(backend: str, launch: Launch) -> torch.device:
     return device
 
 
-def join_job(launch: Launch, timeout: float) -> RankGroup:
+def join_job(launch: Launch, timeout: float, node_only: bool = False) -> RankGroup:
     """Start `torch.distributed` over Gloo, which carries the trainer's own messages on any device."""
     if "MASTER_ADDR" in os.environ and "RANK" in os.environ:
         try:
-            _form_group(launch, os.environ["MASTER_ADDR"], timeout)
+            _form_group(launch, os.environ["MASTER_ADDR"], timeout, node_only)
         except dist.DistError as error:
             where = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
             raise ExchangeError(f"the ranks did not all meet at {where}: {str(error).splitlines()[0]}") from error
     return RankGroup(None, timeout)
 
 
-def _form_group(launch: Launch, host: str, timeout: float) -> None:
+def _form_group(launch: Launch, host: str, timeout: float, node_only: bool) -> None:
     deadline = timedelta(seconds=timeout)
     if launch.rank:
         reach_store(host, int(os.environ["MASTER_PORT"]), timeout)
     store, rank, workers = next(dist.rendezvous("env://", timeout=deadline))
-    store = dist.PrefixStore(_fresh_prefix(store, rank, workers, timeout), store)
+    if node_only:
+        store, rank, workers = (
+            dist.PrefixStore(f"node/{rank - launch.local_rank}", store),
+            launch.local_rank,
+            launch.local_workers,
+        )
+    give_up_at = time.monotonic() + timeout
+
+    def wait(absent: set[int]) -> None:
+        if time.monotonic() > give_up_at:
+            raise ExchangeError(f"rank(s) {sorted(absent)} did not start within exchange.timeout={timeout:g} s")
+
+    store = dist.PrefixStore(fresh_prefix(store, rank, workers, wait), store)
     choose_interface(store, "localhost" if workers == launch.local_workers else host, rank, workers)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=workers, timeout=deadline)
-
-
-def _fresh_prefix(store: dist.Store, rank: int, workers: int, timeout: float) -> str:
-    """A key prefix that the ranks of this attempt share, and that no earlier attempt has used.
-
-    The store outlives a restart, with the last attempt's addresses in it, and each node's agent counts its
-    own restarts. So each rank posts a nonce, and rank 0 answers every nonce until all have acknowledged.
-    """
-    nonce, deadline = uuid.uuid4().hex, time.monotonic() + timeout
-    if rank != 0:
-        store.set(f"easgd/nonce/{rank}", nonce)
-    absent = set(range(1, workers)) if rank == 0 else {0}
-    while absent:
-        if time.monotonic() > deadline:
-            raise ExchangeError(f"rank(s) {sorted(absent)} did not start within exchange.timeout={timeout:g} s")
-        time.sleep(0.01)
-        if rank != 0:
-            if store.check([f"easgd/answer/{nonce}"]):
-                prefix = store.get(f"easgd/answer/{nonce}").decode()
-                store.set(f"easgd/ack/{prefix}/{rank}", "")
-                return prefix
-            continue
-        absent = {other for other in absent if not store.check([f"easgd/ack/{nonce}/{other}"])}
-        for other in absent:
-            if store.check([f"easgd/nonce/{other}"]):
-                store.set(f"easgd/answer/{store.get(f'easgd/nonce/{other}').decode()}", nonce)
-    return nonce
 
 
 def exchange_group(ranks: RankGroup, device: torch.device) -> dist.ProcessGroup | None:
@@ -110,14 +95,11 @@ def exchange_group(ranks: RankGroup, device: torch.device) -> dist.ProcessGroup 
     return None
 
 
-def pair_groups(ranks: RankGroup) -> dict[int, list[dist.ProcessGroup]]:
-    """For each other rank, two Gloo groups of it and rank 0: one for transfers, and one for heartbeats."""
+def pair_groups(ranks: RankGroup, others: Iterable[int]) -> dict[int, list[dist.ProcessGroup]]:
+    """For each of those ranks, two Gloo groups of it and rank 0: one for transfers, and one for heartbeats."""
     with ranks.failures("connecting to the center"):
         timeout = timedelta(seconds=ranks.timeout)
-        return {
-            rank: [dist.new_group([0, rank], timeout, backend="gloo") for _ in range(2)]
-            for rank in range(1, ranks.size)
-        }
+        return {rank: [dist.new_group([0, rank], timeout, backend="gloo") for _ in range(2)] for rank in others}
 
 
 def on_every_rank(ranks: RankGroup, doing: str, action: Callable[[], T]) -> T:

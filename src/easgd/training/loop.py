@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Protocol
 
-from easgd.leasing.share import Assignment
+from easgd.leasing.dispatcher import Assignment
 from easgd.optim.meter import Meter
 from easgd.training.progress import Progress
 from easgd.training.worker import Worker

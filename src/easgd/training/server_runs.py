@@ -35,18 +35,20 @@ GOODBYE_SECONDS = 12.0
 
 
 def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progress) -> int:
-    exchange, groups = worker.config.exchange, pair_groups(ranks)
+    exchange, place = worker.config.exchange, worker.place
+    groups, client = pair_groups(ranks, place.leaders[1:]), None
     service: Service | None = None
 
     def answer(frames: Frames) -> Frames:
         assert service is not None
         return service.answer(frames)
 
-    transfers, heartbeats = map(GlooLink, groups[ranks.rank]) if ranks.rank else (LocalLink(answer), LocalLink(answer))
-    client = ClientThread(transfers, heartbeats, worker.name, exchange.timeout)
-    checkpoints = folder / "checkpoints" / (worker.name if ranks.rank else "")
+    if place.is_leader:
+        transfers, beats = map(GlooLink, groups[ranks.rank]) if ranks.rank else (LocalLink(answer), LocalLink(answer))
+        client = ClientThread(transfers, beats, worker.name, exchange.timeout)
+    checkpoints = folder / "checkpoints" / (worker.name if place.worker else "")
     job = on_every_rank(
-        ranks, "reading checkpoints", lambda: LeasedJob(worker, client, checkpoints, progress, ranks.rank == 0)
+        ranks, "reading checkpoints", lambda: LeasedJob(worker, client, checkpoints, progress, place.worker == 0)
     )
     if ranks.rank == 0:
         service = Service(
@@ -54,7 +56,7 @@ def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progres
             Limits(
                 exchange.lost_after,
                 exchange.absence,
-                max_workers=ranks.size,
+                max_workers=place.workers,
                 stall=2 * max(exchange.timeout, exchange.absence),
             ),
         )
@@ -68,10 +70,11 @@ def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progres
             if service:  # only now, so that it is the host that seeds the center, which costs it no transfer
                 front = GlooFront(service, groups)
         summary = job.run(stop)
-        if service and summary and summary.succeeded:
+        if place.worker == 0 and summary and summary.succeeded:
             job.export_whole(folder / "model")
     finally:
-        client.close()
+        if client:
+            client.close()
         if service:
             service.ask_workers_to_stop()
             everyone_left = front.wait_for_goodbyes(GOODBYE_SECONDS)
@@ -86,27 +89,41 @@ def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progres
 
 
 def run_dialling(worker: Worker, folder: Path, progress: Progress) -> int:
-    exchange = worker.config.exchange
+    exchange, place = worker.config.exchange, worker.place
     address, keys = Address.parse(exchange.address or ""), Keys.find()
     with ExitStack() as cleanup:
-        worker.name, lock = _claim_id(folder / "workers", exchange.worker_id)
-        cleanup.callback(lock.release)
+
+        def claim_id() -> str | None:
+            if not place.is_leader:
+                return None
+            name, lock = _claim_id(folder / "workers", exchange.worker_id)
+            cleanup.callback(lock.release)
+            return name
+
+        worker.name = place.ranks.gather(on_every_rank(place.ranks, "starting", claim_id), "starting")[0]
         worker.reseed()
         own = folder / "workers" / worker.name
-        log_to_file(own / "logs" / "worker.log")
+        log_to_file(own / "logs" / ("worker.log" if place.is_leader else f"rank-{place.ranks.rank}.log"))
         worker.config.log_kept_defaults()
-        client = dial(address, keys, worker.name, exchange.timeout)
-        cleanup.callback(client.close)
+        client = dial(address, keys, worker.name, exchange.timeout) if place.is_leader else None
+        if client:
+            cleanup.callback(client.close)
         job = LeasedJob(worker, client, own / "checkpoints", progress)
-        write_text(own / "config.yaml", worker.config.to_yaml())
-        logger.info("%s (%s, in %s) is joining %s", worker.name, worker.device.type, own, client.name)
+        if client:
+            write_text(own / "config.yaml", worker.config.to_yaml())
+            devices = (
+                f"{place.ranks.size} x {worker.device.type} under {place.kind}" if place.kind else worker.device.type
+            )
+            logger.info("%s (%s, in %s) is joining %s", worker.name, devices, own, client.name)
         job.join()
         stop = StopRequest()
         steps_before = worker.counts.steps
         summary = job.run(stop)
         has_whole = bool(summary and summary.succeeded and job.export_whole(own / "model"))
         save_paths(worker, RankGroup(None, exchange.timeout, alone=True), own)
-    if summary and worker.counts.steps == steps_before:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if summary and place.is_leader and worker.counts.steps == steps_before:
         logger.warning("This center's job had no data left. A new job needs a center with another --dir.")
     if summary is None:
         logger.info("%s has left the job. Run the same command to join it again.", worker.name)

@@ -7,7 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from easgd.core.layout import plain_name
+from easgd.core import sharding
+from easgd.core.layout import Layout, plain_name
+from easgd.core.staging import CPU
+from easgd.exchange.collective.group import RankGroup
+from easgd.reporting.scoreboard import Best
 from easgd.tasks import Stateful
 from easgd.util.errors import UsageError
 
@@ -15,14 +19,17 @@ RESERVED = ("format_version", "center", "step", "final", "workers", "identity", 
 PLAIN_TYPES = (type(None), bool, int, float, str, bytes, torch.dtype)
 
 
-def portable(state: dict[str, Any]) -> dict[str, Any]:
-    """`state` as it can be opened with `weights_only=True` and no GPU. A tensor that stands twice is kept once."""
-    moved: dict[int, Tensor] = {}
+def portable(state: dict[str, Any], is_kept: bool = True) -> dict[str, Any]:
+    """`state` as it can be opened with `weights_only=True` and no GPU. A tensor that stands twice is kept once.
+
+    Sharded tensors are gathered. A rank that only helps with that keeps None in place of each tensor.
+    """
+    moved: dict[int, Tensor | None] = {}
 
     def convert(value: Any, entry: str) -> Any:
         if isinstance(value, Tensor):
             if id(value) not in moved:
-                moved[id(value)] = value.detach().cpu()
+                moved[id(value)] = sharding.on_host({entry: value}, is_kept).get(entry)
             return moved[id(value)]
         if isinstance(value, dict):
             return {convert(key, entry): convert(item, entry) for key, item in value.items()}
@@ -47,7 +54,7 @@ class States:
     def register(self, name: str, component: Stateful) -> None:
         if name in self._components or name in RESERVED:
             raise UsageError(f"checkpoints already have an entry named '{name}'; register the state under another")
-        portable({name: component.state_dict()})  # fail now, and not at the first checkpoint
+        portable({name: component.state_dict()}, is_kept=False)  # fail now, and not at the first checkpoint
         self._components[name] = component
 
     def state_dict(self) -> dict[str, Any]:
@@ -73,8 +80,9 @@ class Weights:
         return {plain_name(name): value for name, value in entries if name not in self._left_out}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        names = [name for name in self._model.state_dict() if name not in self._left_out]
-        self._model.load_state_dict({name: state[plain_name(name)] for name in names}, strict=not self._left_out)
+        own = {name: value for name, value in self._model.state_dict().items() if name not in self._left_out}
+        values = {name: sharding.sharded_like(state[plain_name(name)], value) for name, value in own.items()}
+        self._model.load_state_dict(values, strict=not self._left_out)
 
 
 class Fields:
@@ -90,19 +98,44 @@ class Fields:
         vars(self._instance).update(state)
 
 
+class WholeBest:
+    """The best center, which a checkpoint holds whole even if the ranks hold shards."""
+
+    def __init__(self, best: Best, layout: Layout, is_leader: bool) -> None:
+        self._best, self._layout, self._is_leader = best, layout, is_leader
+
+    def state_dict(self) -> dict[str, Any]:
+        state, layout = self._best.state_dict(), self._layout
+        if layout.is_sharded and state["center"] is not None:
+            tensors = sharding.on_host(dict(enumerate(layout.shaped(state["center"], CPU))), self._is_leader)
+            state["center"] = torch.cat([tensor.flatten() for tensor in tensors.values()]) if tensors else None
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._layout.is_sharded and state["center"] is not None:
+            state = state | {"center": self._layout.collect([(0, state["center"])])}
+        self._best.load_state_dict(state)
+
+
 class RandomState:
     """Torch's generators, from which dropout, gradient noise and augmentation draw."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, island: RankGroup) -> None:
+        self._device, self._island = device, island
 
     def state_dict(self) -> dict[str, Any]:
         state = {"cpu": torch.get_rng_state()}
         if self._device.type == "cuda":
             state["cuda"] = torch.cuda.get_rng_state(self._device)
-        return state
+        if self._island.size == 1:
+            return dict(state)
+        _, *others = self._island.gather({kind: values.tolist() for kind, values in state.items()}, "saving")
+        return {**state, "other_ranks": [{k: torch.ByteTensor(v) for k, v in other.items()} for other in others]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._island.rank > len(state.get("other_ranks", ())):  # the island has grown
+            return
+        state = state["other_ranks"][self._island.rank - 1] if self._island.rank else state
         torch.set_rng_state(state["cpu"])
         if self._device.type == "cuda" and "cuda" in state:
             torch.cuda.set_rng_state(state["cuda"], self._device)

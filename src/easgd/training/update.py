@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from easgd.optim.gradients import clip_grad_norm_, gradient_values
+from easgd.optim.gradients import clip_grad_norm_, gradient_norm, gradient_values
 from easgd.optim.local import LookaheadSGD
 from easgd.training.config import GradientConfig, OptimizerConfig, ScheduleConfig
 from easgd.training.muon import MuonWithAdamW
@@ -42,11 +42,11 @@ class GradientShaper:
         self._previous_norm = torch.tensor(math.inf, device=parameters[0].device)
 
     @torch.no_grad()
-    def __call__(self, step: int) -> Tensor:
-        """Returns the norm before clipping."""
+    def __call__(self, step: int, generator: torch.Generator | None = None) -> Tensor:
+        """Returns the norm before clipping. The noise is drawn with `generator`."""
         config = self._config
         if config.clip == "none":
-            norm = torch.nn.utils.get_total_norm(gradient_values(self._parameters))
+            norm = gradient_norm(self._parameters)
         else:
             norm = clip_grad_norm_(self._parameters, config.max_norm if config.clip == "fixed" else self._previous_norm)
         # An overflowed step is skipped or undone, and says nothing about the next one.
@@ -54,7 +54,9 @@ class GradientShaper:
         if config.noise:
             values = gradient_values(self._parameters)
             deviation = config.noise / (1 + step) ** config.noise_decay
-            torch._foreach_add_(values, [torch.randn_like(value) for value in values], alpha=deviation)
+            torch._foreach_add_(
+                values, [torch.empty_like(value).normal_(generator=generator) for value in values], alpha=deviation
+            )
         return norm
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,7 +5,8 @@ import re
 import socket
 import uuid
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -17,9 +18,11 @@ from easgd.core.rule import Coupling
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, ExchangeOptions
 from easgd.exchange.client.exchange import ServerExchange
+from easgd.exchange.client.island import IslandExchange
+from easgd.exchange.client.store import LocalStore, Store
 from easgd.exchange.client.streaming import StreamingServerExchange
 from easgd.exchange.client.thread import ClientThread, OtherOrderError
-from easgd.exchange.client.transfers import chunks, store_exact
+from easgd.exchange.client.transfers import chunks, exact_values
 from easgd.protocol import messages as m
 from easgd.protocol.connection import Connection
 from easgd.protocol.security import Address, Keys
@@ -30,8 +33,9 @@ from easgd.util.memory import digest_all
 
 logger = logging.getLogger("easgd")
 
+AnyExchange = ServerExchange | IslandExchange
 # This process's workers, with their centers and a digest of the weights that they came with.
-_joined: WeakKeyDictionary[ServerExchange, tuple[Address, str | None]] = WeakKeyDictionary()
+_joined: WeakKeyDictionary[AnyExchange, tuple[Address, str | None]] = WeakKeyDictionary()
 
 
 def new_worker_id() -> str:
@@ -71,10 +75,10 @@ def dial(address: Address, keys: Keys | None, worker: str, timeout: float) -> Cl
 
 
 class ThreadConnector:
-    """`data` and `settings` are a trainer's, which all its workers must share."""
+    """`data` and `settings` are a trainer's, which all its workers must share. Only a leader has a `client`."""
 
     def __init__(
-        self, client: ClientThread, data: str | None = None, settings: Mapping[str, str] | None = None
+        self, client: ClientThread | None, data: str | None = None, settings: Mapping[str, str] | None = None
     ) -> None:
         self._client, self._data, self._settings = client, data, settings
 
@@ -84,15 +88,20 @@ class ThreadConnector:
     def look(self, layout: Layout, options: ExchangeOptions, constants: Mapping[str, Fingerprint]) -> None:
         pass
 
-    def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[ServerExchange, bool]:
-        center = context.empty(context.layout.size, CPU)
+    def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[AnyExchange, bool]:
+        center = context.empty(context.stripes.size, CPU)
 
-        def join() -> tuple[ServerExchange, bool]:
+        def build(own: LocalStore, store: Store) -> ServerExchange:
+            assert self._client
+            kind = StreamingServerExchange if context.options.is_streaming else ServerExchange
+            return kind(context, self._client, own, store)
+
+        def join() -> tuple[AnyExchange, bool]:
             identity = identity_of(
                 context.layout, context.options.coupling, context.constants, self._data, self._settings
             )
-            kind = StreamingServerExchange if context.options.is_streaming else ServerExchange
-            exchange = kind(context, self._client, offer(center))
+            own = LocalStore.of(context, offer(center))
+            exchange = IslandExchange(context, own, partial(build, own)) if context.island.size > 1 else build(own, own)
             return exchange, exchange.join(identity)
 
         try:
@@ -117,42 +126,46 @@ class AddressConnector:
 
     def look(self, layout: Layout, options: ExchangeOptions, constants: Mapping[str, Fingerprint]) -> Tensor | None:
         """It may change the layout's order to the job's."""
-        with closing(Connection(ZmqLink(self._address, Keys.find()), "this worker", options.timeout)) as connection:
-            reply, _ = connection.call(m.Look(0, 1, identity_of(layout, constants=constants)))
+        island, identity, doing = options.island, identity_of(layout, constants=constants), "looking at the center"
+        with ExitStack() as cleanup:
+            connection = island.lead(doing, lambda: cleanup.enter_context(closing(self._connect(options.timeout))))
+
+            def ask(request: m.Look) -> tuple[m.Reply, bytes]:
+                assert connection
+                reply, payload = connection.call(request)
+                return reply, bytes(payload)
+
+            reply, _ = island.decide(doing, partial(ask, m.Look(0, 1, identity)))
             if isinstance(reply, m.Reorder):
                 layout.reorder(reply.names)
             elif not isinstance(reply, m.Chunk):
-                if isinstance(reply, m.Busy) and reply.is_seeding:
-                    logger.warning(
-                        "%s is still being seeded. In its place, this is this worker's own.", connection.link.name
-                    )
+                if isinstance(reply, m.Busy) and reply.is_seeding and connection:
+                    name = connection.link.name
+                    logger.warning("%s is still being seeded. In its place, this is this worker's own.", name)
                 return None
-            center = layout.empty()
+            views = layout.views(center := layout.empty())
             for span in chunks(layout.size):
-                reply, payload = connection.call(m.Look(span.start))
+                reply, payload = island.decide(doing, partial(ask, m.Look(span.start)))
                 if not isinstance(reply, m.Chunk):
                     return None
-                store_exact(center[span], reply, payload)
+                layout.write_(exact_values(payload, span, layout.dtype), span.start, views)
         return center
 
-    def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[ServerExchange, bool]:
-        first_weights = (
-            None
-            if context.state.center
-            else digest_all(
-                some_values(tensor)
-                for _, tensor in sorted(context.layout.named.items())
-                if tensor.requires_grad and tensor.numel()
-            )
-        )
-        client = self.dial(context.options.timeout)
+    def _connect(self, timeout: float) -> Connection:
+        return Connection(ZmqLink(self._address, Keys.find()), "this worker", timeout)
+
+    def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[AnyExchange, bool]:
+        weights = (tensor for _, tensor in sorted(context.layout.named.items()) if tensor.requires_grad)
+        first_weights = None if context.state.center else digest_all(map(some_values, weights))
+        client = context.island.lead("joining the center", lambda: self.dial(context.options.timeout))
         try:
             exchange, restart = ThreadConnector(client).open(context, offer)
         except BaseException:
-            client.close()
+            if client:
+                client.close()
             raise
         here = [weights for other, (address, weights) in _joined.items() if address == self._address and other.is_open]
-        if first_weights and any(weights not in (None, first_weights) for weights in here):
+        if client and first_weights and any(weights not in (None, first_weights) for weights in here):
             logger.warning(
                 "A second model in this process has joined %s, with other weights than the first. If it is another "
                 "network of the same shape, it needs a center of its own: this one averages the two.",

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,8 +25,9 @@ from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, Parts, Restart, Round, Update
 from easgd.exchange.client import transfers
 from easgd.exchange.client.center_copy import CenterCopy, MirroredCopy
+from easgd.exchange.client.store import LocalStore, Store
 from easgd.exchange.client.thread import ClientThread, OtherOrderError
-from easgd.exchange.client.transfers import Call, Delivery
+from easgd.exchange.client.transfers import Call, Delivery, Target
 from easgd.protocol import messages as m
 
 logger = logging.getLogger("easgd")
@@ -66,14 +68,27 @@ class _Track:
         return self.baseline.first_reply if self.baseline and is_current else None
 
 
+@dataclass(frozen=True)
+class Download:
+    """The whole center, on its way behind the steps. In an island, only the leader's `future` ever ends."""
+
+    future: Future[Any]
+    center: Callable[[], Tensor]
+    """Waits for it, and gives it as a flat vector."""
+    drop: Callable[[], object]
+
+
 class ServerExchange:
     """Only the training thread changes it. What it submits to the client touches just the buffers that it is given."""
 
-    def __init__(self, context: ExchangeContext, client: ClientThread, center: Tensor) -> None:
+    def __init__(self, context: ExchangeContext, client: ClientThread, own: LocalStore, store: Store) -> None:
+        """Transfers use `store`. It is `own`, unless this is an island's leader."""
+        self._own, self._store = own, store
         self._context, self._client, self._session = context, client, client.session
+        self._session.ranks = context.island.size
         self._codec, staging = context.options.codec, context.staging
-        self._copy = self._new_copy(center)
-        self._pool = staging.pool(torch.uint8 if self._codec else center.dtype, CPU)
+        self._copy = self._new_copy()
+        self._pool = staging.pool(torch.uint8 if self._codec else own.dtype, CPU)
         self._tracks = {fragment: _Track() for fragment in context.fragments}
         self._pushes: deque[tuple[Update, Future[Delivery | None]]] = deque()
         self._dropped: list[float] = []
@@ -83,13 +98,10 @@ class ServerExchange:
         self._bytes_before, self._warned_of_cap = context.counters.bytes_sent, False
         self._finalizer = weakref.finalize(self, client.close)
 
-    def _new_copy(self, center: Tensor) -> CenterCopy:
-        codec, fragments = self._codec, self._context.fragments
-        if codec and codec.bits < 8:  # too few for an offset that grows over many rounds
-            return MirroredCopy(center, fragments, codec.wire, may_start_rounded=False)
-        sizes = [codec.bytes_for(len(fragment)) for fragment in fragments] if codec else []
-        offsets = self._context.staging.empty(sum(sizes), torch.uint8, CPU).zero_().split(sizes)
-        return CenterCopy(center, fragments, codec, list(offsets))
+    def _new_copy(self) -> CenterCopy:
+        if self._codec and not self._store.codec:
+            return MirroredCopy(self._store, self._codec.wire, may_start_rounded=False)
+        return CenterCopy(self._store)
 
     @property
     def is_open(self) -> bool:
@@ -162,12 +174,15 @@ class ServerExchange:
         return coupling.asynchronous_rates(max(workers, since, *track.workers if last else ()))
 
     def center(self, fragment: Fragment) -> OffsetVector:
-        return self._copy.view(fragment)
+        return self._own.view(fragment)
 
     def new_update(self, fragment: Fragment) -> Update:
         self._reap_pushes()
-        size = self._codec.bytes_for(len(fragment)) if self._codec else len(fragment)
+        size = self._codec.bytes_for(len(fragment.own)) if self._codec else len(fragment.own)
         return Update(fragment, self._pool.take(size), self._context.empty(1, CPU), self._codec)
+
+    def updates_in_flight(self) -> list[int]:
+        return [update.number for update, _ in self._pushes]
 
     def send(self, update: Update, *, leaving: bool = False) -> None:
         fragment, session, codec, dropped = update.fragment, self._session, update.codec, self._dropped
@@ -176,7 +191,7 @@ class ServerExchange:
         number, version = track.fetched.session, track.fetched.first_reply.version
         rate, work = self._weight(update, track.rates)
         others = [norm for index, norm in self._context.counters.distances.items() if index != fragment.index]
-        leases = session.leases
+        leases, payload_of = session.leases, partial(self._store.outgoing, update)
         trained = leases.cover(number, fragment.index, len(self._tracks)) if leases else 0
 
         def calls() -> Iterator[Call]:
@@ -185,7 +200,7 @@ class ServerExchange:
             if not is_dropped(norm := float(update.distance)):
                 distance = math.hypot(norm, *others)
                 yield from transfers.push(
-                    session, fragment.start, len(fragment), update.data, codec, rate, distance, version, work
+                    session, fragment.start, len(fragment), payload_of, codec, rate, distance, version, work
                 )
             else:
                 dropped.append(norm)
@@ -234,19 +249,36 @@ class ServerExchange:
         spans = self._download_spans()
         buffer = self._context.empty(max(span.stop - span.start for span in spans), CPU)
         for span in spans:
-            future = self.download("latest", span.start, part := buffer[: span.stop - span.start])
-            if not self._client.wait(future, patiently=False) or future.exception():
-                future.cancel()
-                logger.warning(
-                    "In place of the center, this is %s's copy from its last exchange: %s",
-                    self._session.worker,
-                    self._client.failure or f"{self._client.name} does not answer",
-                )
-                yield from self._copy.parts()  # all of it, so that old and new are not mixed
+            if not self.has_arrived(self.download("latest", span.start, part := buffer[: span.stop - span.start])):
+                yield from self.saved_center()  # all of it, so that old and new are not mixed
                 return
             yield span.start, part
 
-    def download(self, source: m.Source, start: int, into: Tensor) -> Future[Delivery | None]:
+    def has_arrived(self, download: Future[Any]) -> bool:
+        """Waits as long as the center answers. If it does not, this worker's copy must do, and it says so."""
+        if self._client.wait(download, patiently=False) and not download.exception():
+            return True
+        download.cancel()
+        cause = self._client.failure or f"{self._client.name} does not answer"
+        logger.warning(
+            "In place of the center, this is %s's copy from its last exchange: %s", self._session.worker, cause
+        )
+        return False
+
+    def complete(self, download: Future[Any]) -> None:
+        self._client.wait(download)
+        download.result()
+
+    def start_download(self, source: m.Source) -> Download:
+        future = self.download(source, 0, flat := self._context.layout.empty())
+
+        def center() -> Tensor:
+            self.complete(future)
+            return flat
+
+        return Download(future, center, future.cancel)
+
+    def download(self, source: m.Source, start: int, into: Target) -> Future[Delivery | None]:
         return self._client.submit(partial(transfers.download, self._session, source, start, into))
 
     def _download_spans(self) -> list[slice]:
@@ -254,7 +286,7 @@ class ServerExchange:
 
     def saved_center(self) -> Parts:
         """This worker's copy, so that a checkpoint costs no download."""
-        return self._copy.parts()
+        return self._own.parts(self._context.stripes)
 
     def leave(self) -> tuple[Tensor, Restart | None] | None:
         self._fetch_last()
@@ -265,7 +297,7 @@ class ServerExchange:
             return None
         self.close()
         self._reap_pushes()
-        return self._copy.values, restart
+        return self._own.values, restart
 
     def _fetch_last(self) -> None:
         for track in self._tracks.values():

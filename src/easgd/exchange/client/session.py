@@ -41,7 +41,7 @@ class Session:
         """The newest that this session has heard of."""
         self.window = 1
         """How many whole chunks may be in flight."""
-        self.steps_per_second = 0.0
+        self.steps_per_second, self.ranks = 0.0, 1
         self._state: Literal["joining", "seeding", "member"] = "joining"
         self._lock = threading.RLock()
         self._instance, self._report_numbers, self._push_numbers = uuid.uuid4().hex, count(), count()
@@ -143,7 +143,7 @@ class Session:
             fields = self.leases.compose() if self.leases else {}
             has_waited, self._has_waited = self._has_waited, False
             numbers = next(self._report_numbers), self._pulse, self._steps, self.steps_per_second
-            return m.Report(self.sender, *numbers, waits_for_link=has_waited, **fields)
+            return m.Report(self.sender, *numbers, waits_for_link=has_waited, ranks=self.ranks, **fields)
 
     def absorb(self, report: m.Report, reply: m.ReportReply) -> None:
         with self._lock:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
-from torch import Tensor
-
 from easgd.core.codec import BITS, Codec, Wire
 from easgd.core.flow import WIRES
 from easgd.core.fragments import Fragment
@@ -12,8 +10,9 @@ from easgd.core.rule import Rates
 from easgd.exchange.base import ExchangeContext, Update
 from easgd.exchange.client.center_copy import MirroredCopy
 from easgd.exchange.client.exchange import ServerExchange
+from easgd.exchange.client.store import LocalStore, Store
 from easgd.exchange.client.thread import ClientThread
-from easgd.exchange.client.transfers import Call, Delivery
+from easgd.exchange.client.transfers import Call, Delivery, Target
 from easgd.protocol import messages as m
 
 QUICK_SECONDS = 2.0
@@ -23,17 +22,17 @@ QUICK_SECONDS = 2.0
 class StreamingServerExchange(ServerExchange):
     _copy: MirroredCopy
 
-    def __init__(self, context: ExchangeContext, client: ClientThread, center: Tensor) -> None:
+    def __init__(self, context: ExchangeContext, client: ClientThread, own: LocalStore, store: Store) -> None:
         self.wish: Wire = context.options.codec.wire if context.options.codec else WIRES[0]
-        super().__init__(context, client, center)
+        super().__init__(context, client, own, store)
         self.share = self.momentum = self.patience = 0.0
         self._is_last_round = self._is_last_exact = False
         self._exact_seconds: dict[Fragment, float] = {}
         """For each fragment, how long its last fetch would have taken in float32."""
 
-    def _new_copy(self, center: Tensor) -> MirroredCopy:
+    def _new_copy(self) -> MirroredCopy:
         self._codec = Codec(self.wish)
-        return MirroredCopy(center, self._context.fragments, self.wish, may_start_rounded=BITS[self.wish] <= 8)
+        return MirroredCopy(self._store, self.wish, may_start_rounded=BITS[self.wish] <= 8)
 
     def is_back(self, fragment: Fragment) -> bool:
         fetch = self._start_fetch(fragment)
@@ -66,7 +65,7 @@ class StreamingServerExchange(ServerExchange):
     def prefetch(self, steps_left: Callable[[Fragment], int]) -> None:
         pass
 
-    def download(self, source: m.Source, start: int, into: Tensor) -> Future[Delivery | None]:
+    def download(self, source: m.Source, start: int, into: Target) -> Future[Delivery | None]:
         """It covers whole fragments. The best center is exported, and so always comes exactly."""
         if source == "best" or self._is_quick():
             return super().download(source, start, into)
@@ -75,7 +74,7 @@ class StreamingServerExchange(ServerExchange):
 
         def calls() -> Iterator[Call]:
             for fragment in fragments:
-                yield from copy.peek(session, source, fragment, into[fragment.start - start : fragment.stop - start])
+                yield from copy.peek(session, source, fragment, into, fragment.start - start)
 
         return self._client.submit(calls)
 

@@ -6,8 +6,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from easgd.core.codec import BITS, Codec, Wire
@@ -15,7 +16,7 @@ from easgd.core.fragments import tiles
 from easgd.exchange.client.session import Session
 from easgd.protocol import messages as m
 from easgd.util.errors import UsageError
-from easgd.util.memory import bytes_of, tensor_of
+from easgd.util.memory import tensor_of
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,17 @@ class Transfer:
     future: Future[Delivery | None] = field(default_factory=Future)
 
 
+class Target(Protocol):
+    """Where a download goes: a flat tensor, or the ranks of an island."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def __len__(self) -> int: ...
+
+    def __setitem__(self, span: slice, values: Tensor, /) -> None: ...
+
+
 def chunks(size: int) -> Iterator[slice]:
     return tiles(size, m.CHUNK_VALUES)
 
@@ -60,32 +72,36 @@ def push(
     session: Session,
     start: int,
     size: int,
-    data: Tensor,
+    payload_of: Callable[[slice], m.Buffer],
     codec: Codec | None,
     rate: float,
     distance: float,
     version: int,
     work: m.Work | None = None,
 ) -> Iterator[Call]:
-    """`data` is a gap of `size` values, encoded if there is a codec."""
+    """Of a gap of `size` values. `payload_of` gives a span's bytes, encoded if there is a codec."""
     for span in chunks(size):
         values, wire = span.stop - span.start, codec.wire if codec else None
         sequence, offset = session.next_push(), start + span.start
         request = m.Push(session.sender, sequence, offset, rate, version, distance, wire, values, work)
-        yield Call(request, bytes_of(codec.part(data, span) if codec else data[span]), load(values, wire))
+        yield Call(request, payload_of(span), load(values, wire))
 
 
-def download(session: Session, source: m.Source, start: int, into: Tensor) -> Iterator[Call]:
+def download(session: Session, source: m.Source, start: int, into: Target) -> Iterator[Call]:
     """Exact values, whatever the worker's encoding."""
     for span in chunks(len(into)):
         request = m.Fetch(session.sender, source, start + span.start, size=span.stop - span.start)
-        yield Call(request, b"", request.size, m.Chunk, partial(store_exact, into[span]))
+        yield Call(request, b"", request.size, m.Chunk, partial(_store_exact, into, span))
 
 
-def store_exact(into: Tensor, reply: m.Chunk, payload: m.Buffer) -> None:
-    if len(payload) != into.nbytes:
-        raise m.ProtocolError(f"a chunk has {len(payload)} bytes instead of {into.nbytes}")
-    into.copy_(tensor_of(payload, into.dtype))
+def exact_values(payload: m.Buffer, span: slice, dtype: torch.dtype) -> Tensor:
+    if len(payload) != (size := (span.stop - span.start) * dtype.itemsize):
+        raise m.ProtocolError(f"a chunk has {len(payload)} bytes instead of {size}")
+    return tensor_of(payload, dtype)
+
+
+def _store_exact(into: Target, span: slice, reply: m.Chunk, payload: m.Buffer) -> None:
+    into[span] = exact_values(payload, span, into.dtype)
 
 
 def upload(session: Session, ticket: int, folder: Path) -> Iterator[Call]:

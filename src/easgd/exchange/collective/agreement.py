@@ -1,51 +1,62 @@
 """How the ranks of an all-reduce job come to hold the same weights and the same center."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from easgd.core import sharding
 from easgd.core.constants import Fingerprint, compare_constants, is_counter
 from easgd.core.identity import identity_difference
-from easgd.core.layout import Layout
 from easgd.core.manifest import Manifest, describe_difference, have_names, manifest_of, names_in
 from easgd.core.period import Pace
-from easgd.core.state import ElasticState
 from easgd.exchange.base import ExchangeContext
 from easgd.exchange.collective.group import RankGroup
+from easgd.exchange.island.group import ALONE, Island
 from easgd.util.errors import UsageError
 from easgd.util.memory import digest, digest_all
 
 logger = logging.getLogger("easgd")
 
 
-def _require_same_tensors(ranks: RankGroup, manifests: list[Manifest], what: str) -> None:
+def _require_same_manifests(ranks: RankGroup, manifests: list[Manifest], what: str) -> None:
     for rank, manifest in enumerate(manifests):
         if difference := describe_difference(manifests[0], manifest, ranks.name(0), ranks.name(rank)):
             raise UsageError(f"the ranks' {what} differ: {difference}")
 
 
-def _first_ranks_order(ranks: RankGroup, manifests: list[Manifest]) -> list[str]:
-    return names_in(manifests[0 if have_names(*manifests) else ranks.rank])
-
-
-def share_weights(ranks: RankGroup, tensors: Mapping[str, Tensor]) -> None:
-    """Give every rank the first rank's values, sending only the tensors that differ."""
+def share_weights(ranks: RankGroup, tensors: Mapping[str, Tensor], island: Island = ALONE) -> None:
+    """Give every worker the first one's values, sending only the tensors that differ. Leaders speak for islands."""
     if ranks.size == 1:
         return
     tensors = {name: tensor for name, tensor in tensors.items() if tensor.layout == torch.strided}
-    manifests = ranks.gather(manifest_of(tensors), "comparing models")
-    _require_same_tensors(ranks, manifests, "models")
-    names = _first_ranks_order(ranks, manifests)
-    reports = ranks.gather([[str(tensors[name].dtype), digest(tensors[name])] for name in names], "comparing models")
-    for name, *contents in zip(names, *reports, strict=True):
-        dtypes, digests = map(set, zip(*contents, strict=True))
+    contents = {name: [str(tensor.dtype), digest(sharding.whole(tensor))] for name, tensor in tensors.items()}
+    for name in island.decide("comparing models", lambda: list(_differing(ranks, tensors, contents))):
+        island.lead("sharing weights", partial(ranks.broadcast_, values := sharding.whole(tensors[name]), 0))
+        island.ranks.broadcast_(values, 0)
+        if sharding.is_sharded(tensors[name]):
+            sharding.local(tensors[name]).copy_(values[sharding.rows_held(tensors[name])])
+
+
+def _differing(ranks: RankGroup, tensors: Mapping[str, Tensor], contents: Mapping[str, list[str]]) -> Iterator[str]:
+    manifests = require_same_tensors(ranks, tensors)
+    names = names_in(manifests[0 if have_names(*manifests) else ranks.rank])
+    reports = ranks.gather([contents[name] for name in names], "comparing models")
+    for name, *found in zip(names, *reports, strict=True):
+        dtypes, digests = map(set, zip(*found, strict=True))
         if len(dtypes) > 1:
             raise UsageError(f"the ranks' models differ: '{name}' is {' and '.join(sorted(dtypes))}")
         if len(digests) > 1 and not is_counter(tensors[name]):
-            ranks.broadcast_(tensors[name], 0)
+            yield name
+
+
+def require_same_tensors(ranks: RankGroup, tensors: Mapping[str, Tensor]) -> list[Manifest]:
+    manifests = ranks.gather(manifest_of(tensors), "comparing models")
+    _require_same_manifests(ranks, manifests, "models")
+    return manifests
 
 
 def agree_on_layout(ranks: RankGroup, context: ExchangeContext) -> None:
@@ -53,8 +64,9 @@ def agree_on_layout(ranks: RankGroup, context: ExchangeContext) -> None:
     if ranks.size == 1:
         return
     own = [context.layout.manifest, context.state.center is not None, context.constants]
-    manifests, has_loaded, constants = zip(*ranks.gather(own, "comparing models"), strict=True)
-    _require_same_tensors(ranks, list(manifests), "trainable weights")
+    reports = context.island.decide("comparing models", lambda: ranks.gather(own, "comparing models"))
+    manifests, has_loaded, constants = zip(*reports, strict=True)
+    _require_same_manifests(ranks, list(manifests), "trainable weights")
     if have_names(*manifests):
         context.reorder(names_in(manifests[has_loaded.index(True) if any(has_loaded) else 0]))
     first, *others = ({name: Fingerprint(*fields) for name, fields in found.items()} for found in constants)
@@ -62,7 +74,7 @@ def agree_on_layout(ranks: RankGroup, context: ExchangeContext) -> None:
         refusal, warning = compare_constants(first, theirs, ranks.name(0), ranks.name(rank))
         if refusal:
             raise UsageError(f"the ranks' models differ: {refusal}")
-        if warning and rank == ranks.rank:
+        if warning and rank == ranks.rank and context.island.is_leader:
             logger.warning("%s.", warning)
 
 
@@ -82,7 +94,7 @@ def choose_device(ranks: RankGroup, own: torch.device) -> torch.device:
     return torch.device("cpu")
 
 
-def share_center(ranks: RankGroup, layout: Layout, center: Tensor, state: ElasticState, follows_link: bool) -> bool:
+def share_center(ranks: RankGroup, context: ExchangeContext, center: Tensor) -> bool:
     """Give every rank one center: the loaded one if any rank loaded state, or else the first rank's.
 
     Returns whether this rank must start from that center. One that loaded nothing also gets the others' step and pace.
@@ -91,13 +103,15 @@ def share_center(ranks: RankGroup, layout: Layout, center: Tensor, state: Elasti
     """
     if ranks.size == 1:
         return False
+    layout, state, follows_link = context.layout, context.state, context.options.follows_link
     own = (
         {"step": state.step, "pace": asdict(state.pace), "exchanges": state.health.exchanges}
         if state.center is not None
         else None
     )
     # A buffer that has only now been chosen to travel was not in the saved center, and may differ.
-    saved = state.center and digest_all(state.center[name] for name in layout.named if name in state.center)
+    kept = [state.center[name] for name in layout.named if name in state.center] if state.center else []
+    saved = digest_all(kept if context.island.is_plain else [center])
     digests, saved_digests, states = zip(
         *ranks.gather([digest(center), saved, own], "agreeing on the center"), strict=True
     )

@@ -81,14 +81,15 @@ class AllReduceExchange:
         return [EncodedReducer(ranks, center, rate, self._tile, codec, remainder) for center, remainder in pairs]
 
     def _centers(self) -> list[Tensor]:
-        return [self._center[fragment.span] for fragment in self._fragments]
+        return [self._center[fragment.kept] for fragment in self._fragments]
 
     def _remainders(self, saved: dict[str, Tensor], prefix: str = "") -> Iterator[Tensor]:
         context, ranks, count = self._context, self._ranks, len(self._fragments)
         for fragment in self._fragments:
             # Under another count of ranks or fragments, a saved remainder fits no shard.
             key = f"{prefix}{ranks.rank} of {ranks.size}" + f", fragment {fragment.index} of {count}" * (count > 1)
-            remainder = context.empty(EncodedReducer.shard_size(len(fragment), ranks.size), self._center.device)
+            key += f", stripe {fragment.rank} of {fragment.ranks}" * (fragment.ranks > 1)
+            remainder = context.empty(EncodedReducer.shard_size(len(fragment.own), ranks.size), self._center.device)
             context.state.remainders[key] = remainder.copy_(saved[key]) if key in saved else remainder.zero_()
             yield remainder
 
@@ -120,7 +121,7 @@ class AllReduceExchange:
         return workers
 
     def center(self, fragment: Fragment) -> OffsetVector:
-        return OffsetVector(self._center[fragment.span])
+        return OffsetVector(self._center[fragment.kept])
 
     def new_update(self, fragment: Fragment) -> Update:
         for other in [other for other, entry in self._in_flight.items() if entry.running.done()]:
@@ -148,7 +149,7 @@ class AllReduceExchange:
         uses = [buffer, update.distance, self._center, *self._context.state.remainders.values()]
         self._in_flight[fragment] = _InFlight(self._runner.start(move_center, uses), buffer, notes, is_filler)
         self._last_sent = fragment
-        self._context.counters.bytes_sent += reducer.bytes_sent
+        self._context.counters.bytes_sent += reducer.bytes_sent * fragment.ranks
 
     def _figures(self, update: Update, leaving: bool) -> dict[int, float]:
         return {
@@ -165,11 +166,11 @@ class AllReduceExchange:
 
     def transfer_steps(self) -> float | None:
         steps, self._transfer_steps = self._transfer_steps, None
-        return steps
+        return self._context.island.decide("choosing a period", lambda: steps)
 
     def latest_center(self) -> Parts:
         self._settle()
-        yield 0, self._center
+        yield from self._context.stripes.spread_all(self._center)
 
     saved_center = latest_center
 

@@ -18,29 +18,46 @@ from easgd.exchange.collective import agreement
 from easgd.exchange.collective.allreduce import AllReduceExchange
 from easgd.exchange.collective.group import RankGroup
 from easgd.exchange.collective.streaming import StreamingAllReduce
+from easgd.exchange.island.formation import Lane, check_claims, form_island
+from easgd.exchange.island.group import ALONE, Island
+from easgd.exchange.island.membership import Claim
 
 
 class AllReduceConnector:
-    def __init__(self, options: ExchangeOptions, process_group: dist.ProcessGroup | None, device: torch.device) -> None:
-        self._process_group, self._timeout, self._device = process_group, options.timeout, device
+    _lane: Lane | None = None
+    _island = ALONE
+
+    def __init__(
+        self, process_group: dist.ProcessGroup | None, claim: Claim, timeout: float, device: torch.device
+    ) -> None:
+        self._process_group, self._timeout, self._device = process_group, timeout, device
         self._ranks: RankGroup | None = None
         ranks = self._own_ranks()
+        claims = check_claims(ranks, claim)
+        self._island = form_island(claim, timeout, device, has_server=False)
+        if self._island.size > 1:
+            self._lane = Lane(self._island, claims, device if ranks.backends.get("cuda") == "nccl" else None)
+            self._ranks = self._lane.form()
+            ranks.release()
+            return
         if ranks.is_local and os.environ.get("WORLD_SIZE", "1") != "1":
             warnings.warn(
                 "this process is one of several, but has no process group, so it will train alone; "
                 "call torch.distributed.init_process_group() before building the optimizer",
                 stacklevel=4,
             )
-        settings = {
-            **vars(options.coupling),
-            **options.coupling.describe(),
-            "wire": options.codec and options.codec.wire,
-        }
-        agreement.require_same_settings(ranks, settings | {"fragments": options.fragments})
+
+    @property
+    def island(self) -> Island:
+        return self._island
+
+    def check(self, options: ExchangeOptions) -> None:
+        ranks, settings = self._own_ranks(), options.shared_settings()
+        self._island.each("comparing settings", lambda: agreement.require_same_settings(ranks, settings))
         options.coupling.synchronous_rates(ranks.size)
 
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
-        agreement.share_weights(self._own_ranks(), tensors)
+        agreement.share_weights(self._own_ranks(), tensors, self._island)
 
     def look(self, layout: Layout, options: ExchangeOptions, constants: Mapping[str, Fingerprint]) -> None:
         pass
@@ -49,8 +66,8 @@ class AllReduceConnector:
         ranks, layout = self._own_ranks(), context.layout
         device = agreement.choose_device(ranks, layout.device)
         agreement.agree_on_layout(ranks, context)
-        center = offer(context.empty(layout.size, CPU if device == CPU else context.staging.state_device))
-        is_newcomer = agreement.share_center(ranks, layout, center, context.state, context.options.follows_link)
+        center = offer(context.empty(context.stripes.size, CPU if device == CPU else context.staging.state_device))
+        is_newcomer = self._island.each("starting", lambda: agreement.share_center(ranks, context, center))
         # Ranks may differ in their steps or in tau, and must still send the same fragment at the same time.
         context.schedule = context.new_schedule()
         context.schedule.next = ranks.gather(context.schedule.next, "agreeing on the first fragment")[0]
@@ -59,7 +76,9 @@ class AllReduceConnector:
 
     def _own_ranks(self) -> RankGroup:
         if self._ranks is None or self._ranks.is_local:  # as it is too once `finish()` has released it
-            self._ranks = RankGroup(self._process_group, self._timeout, device=self._device)
+            self._ranks = (
+                self._lane.form() if self._lane else RankGroup(self._process_group, self._timeout, device=self._device)
+            )
         return self._ranks
 
     def __getstate__(self) -> dict[str, Any]:

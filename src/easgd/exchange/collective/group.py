@@ -39,6 +39,10 @@ class RankGroup:
         self.members, self.rank, self.size = [0], 0, 1
         self.backends: dict[str, str] = {}
         """The backend's name for each type of device."""
+        self.is_whole = True
+        """Until a rank is lost."""
+        self.names: list[str] = []
+        """For messages, if a member stands for more than its rank."""
         self._group: Any = None
         self._device = torch.device("cpu")
         if alone or not (dist.is_available() and dist.is_initialized()):
@@ -57,6 +61,16 @@ class RankGroup:
         with self.failures("forming the process group"):
             self._group = self._copy_of_the_world(parent) if self._is_everyone else self._copy_of_a_subgroup(parent)
 
+    @classmethod
+    def in_store(cls, store: dist.Store, members: list[int], timeout: float, gpu: torch.device | None) -> "RankGroup":
+        """A group of any ranks, which meet in an unused store. It has Gloo, and NCCL too if it is given a GPU."""
+        ranks = cls(None, timeout, alone=True)
+        ranks.members, ranks.rank, ranks.size = members, members.index(dist.get_rank()), len(members)
+        ranks.backends = {"cpu": "gloo"} | ({"cuda": "nccl"} if gpu and gpu.type == "cuda" else {})
+        with ranks.failures("forming the process group"):
+            ranks._group, ranks._is_everyone = ranks._new_group(store), False
+        return ranks
+
     @property
     def is_local(self) -> bool:
         """There is no process group, and so nothing to send."""
@@ -73,7 +87,9 @@ class RankGroup:
     def _copy_of_a_subgroup(self, parent: Any) -> Any:
         """`new_group` may split NCCL's communicator, which needs every rank of the job. This needs only the members."""
         prefix = self.gather(uuid.uuid4().hex, "forming the process group")[0]
-        store = dist.PrefixStore(f"easgd/{prefix}", parent.get_group_store())
+        return self._new_group(dist.PrefixStore(f"easgd/{prefix}", parent.get_group_store()))
+
+    def _new_group(self, store: dist.Store) -> Any:
         group, kinds = dist.ProcessGroup(store, self.rank, self.size), dist.ProcessGroup.BackendType
         if "cpu" in self.backends:
             gloo = dist.ProcessGroupGloo(
@@ -96,7 +112,7 @@ class RankGroup:
             dist.destroy_process_group(group) if self._is_everyone else group.shutdown()
 
     def name(self, rank: int) -> str:
-        return f"rank {self.members[rank]}"
+        return self.names[rank] if self.names else f"rank {self.members[rank]}"
 
     @contextmanager
     def failures(self, doing: str, only: type[Exception] = Exception) -> Iterator[None]:
@@ -108,6 +124,7 @@ class RankGroup:
         except (RuntimeError, TimeoutError) as error:
             if not isinstance(error, only) or "allocate memory" in str(error) or "out of memory" in str(error):
                 raise
+            self.is_whole = False
             raise ExchangeError(
                 f"{self.name(self.rank)} lost contact with another rank while {doing}: that rank has died, or has "
                 f"not kept up for {self.timeout:g} s (the timeout). The transport said: {str(error).splitlines()[0]}"
@@ -136,6 +153,14 @@ class RankGroup:
         with self.failures(doing):
             dist.all_gather(list(rows), tensor, self._group)
         return rows
+
+    def send(self, tensor: Tensor, rank: int, patience: timedelta | None = None) -> None:
+        with self.failures("relaying a transfer"):
+            self._group.send([tensor], rank, 0).wait(patience or timedelta(seconds=self.timeout))
+
+    def receive_(self, tensor: Tensor, rank: int, patience: timedelta | None = None) -> None:
+        with self.failures("relaying a transfer"):
+            self._group.recv([tensor], rank, 0).wait(patience or timedelta(seconds=self.timeout))
 
     @torch.no_grad()
     def broadcast_(self, tensor: Tensor, source: int) -> None:

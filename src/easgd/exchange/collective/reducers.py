@@ -71,7 +71,7 @@ class EncodedReducer:
 
     @staticmethod
     def shard_size(values: int, ranks: int) -> int:
-        return -(-values // (ranks * BLOCK)) * BLOCK
+        return -(-max(1, values) // (ranks * BLOCK)) * BLOCK
 
     def move_center(self, buffer: Tensor, own_notes: Tensor) -> Tensor:
         codec, ranks = self._codec, self._ranks

@@ -54,10 +54,13 @@ class StreamingAllReduce(AllReduceExchange):
         return [self._reducer(fragment, first) for fragment in self._fragments]
 
     def _reducer(self, fragment: Fragment, wire: Wire) -> Reducer:
-        center, shard = self._center[fragment.span], self._shards[fragment.index]
+        center, shard = self._center[fragment.kept], self._shards[fragment.index]
         return WeightedReducer(self._ranks, center, self._context.streaming_coupling, self._tile, Codec(wire), shard)
 
     def is_back(self, fragment: Fragment) -> bool:
+        return all(self._context.island.poll("looking for arrivals", lambda: self._is_stripe_back(fragment)))
+
+    def _is_stripe_back(self, fragment: Fragment) -> bool:
         if (entry := self._in_flight.get(fragment)) is None or entry.running.done():
             return True
         seconds = time.monotonic() - self._sent_at[fragment]

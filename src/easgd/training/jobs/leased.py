@@ -2,11 +2,11 @@
 
 import json
 import logging
-import math
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from easgd.exchange.client.connector import ThreadConnector
 from easgd.exchange.client.thread import ClientThread
-from easgd.exchange.collective.group import RankGroup
+from easgd.leasing.dispatcher import Assignment
 from easgd.leasing.exports import has_frozen_weights
-from easgd.leasing.share import Assignment, Hooks, JobShare
+from easgd.leasing.share import Hooks, JobShare
 from easgd.protocol import messages as m
 from easgd.reporting.summary import Summary
 from easgd.tasks import Split
@@ -41,12 +41,14 @@ def job_settings(worker: Worker) -> dict[str, str]:
 
 class LeasedJob:
     def __init__(
-        self, worker: Worker, client: ClientThread, checkpoints: Path, progress: Progress, is_host: bool = False
+        self, worker: Worker, client: ClientThread | None, checkpoints: Path, progress: Progress, is_host: bool = False
     ) -> None:
         self._worker, self._client, self._progress, self._is_host = worker, client, progress, is_host
-        config = worker.config
-        self._checkpoints = Checkpoints(checkpoints, RankGroup(None, math.inf, alone=True), config.checkpoint.keep)
-        worker.couple(server=ThreadConnector(client, worker.task.fingerprint(), job_settings(worker)))
+        config, on_its_own = worker.config, replace(worker.place, worker=0, leaders=(0,))
+        self._checkpoints = Checkpoints(checkpoints, worker.place.ranks, config.checkpoint.keep, on_its_own)
+        connector = ThreadConnector(client, worker.task.fingerprint(), job_settings(worker))
+        worker.couple(server=connector, timeout=config.exchange.timeout)
+        self._island = worker.controls.options.island
         membership = {}
         if resumed := self._checkpoints.resume(worker.identity()):
             worker.load_state_dict(resumed.state, own=True)
@@ -55,7 +57,7 @@ class LeasedJob:
             logger.info("%s resumes at its step %d", worker.name, worker.counts.steps)
         hooks, sizes = Hooks(self._follow, worker.stream.rows, self._evaluate), config.train
         self._share = JobShare(
-            worker.controls, client, proposed_plan(worker), hooks, sizes.batch_size, sizes.accumulate
+            worker.controls, client, proposed_plan(worker), hooks, sizes.batch_size, worker.batches_per_step
         )
         worker.states.register("membership", self._share)
         if membership:
@@ -75,14 +77,18 @@ class LeasedJob:
         try:
             train(self._worker, self, self._progress)
         except ExchangeError as error:
-            if self._save():
+            is_saved = False
+            with suppress(ExchangeError):  # an island that has lost a rank cannot
+                is_saved = self._worker.place.ranks.is_whole and self._island.ranks.is_whole and self._save()
+            if is_saved:
                 raise ExchangeError(f"{error} This worker has saved a checkpoint; the same command resumes.") from None
             raise
         if summary := self._share.summary:
             self._save(is_final=True)
             return summary
-        self._client.give_up_after(LEAVE_SECONDS)
-        if self._client.is_responsive():
+        if self._client:
+            self._client.give_up_after(LEAVE_SECONDS)
+        if self._island.decide("leaving", lambda: self._client and self._client.is_responsive()):
             with suppress(ExchangeError, DivergedError):
                 self._worker.optimizer.finish()
         self._save()
@@ -93,20 +99,23 @@ class LeasedJob:
         worker = self._worker
         if not (worker.task.saves_frozen_weights() and has_frozen_weights(worker.layout)):
             return False
-        with atomic_folder(folder) as fresh:
+        with atomic_folder(folder) if worker.place.is_leader else nullcontext() as fresh:
             worker.export(self._share.final_center(), fresh, {})
-            if (folder / "pictures").is_dir():
+            if fresh and (folder / "pictures").is_dir():
                 shutil.copytree(folder / "pictures", fresh / "pictures")
         return True
 
     def assignments(self) -> Iterator[Assignment]:
-        every = self._worker.config.checkpoint
         for assignment in self._share.assignments(self._stop):
             yield assignment
             self._share.note_trained()
-            overdue = every.every_seconds and time.monotonic() - self._saved_at > every.every_seconds
-            if overdue or (every.every_steps and self._worker.counts.steps % every.every_steps == 0):
+            if self._island.decide("training", self._is_checkpoint_due):
                 self._save()
+
+    def _is_checkpoint_due(self) -> bool:
+        every = self._worker.config.checkpoint
+        overdue = every.every_seconds and time.monotonic() - self._saved_at > every.every_seconds
+        return bool(overdue or (every.every_steps and self._worker.counts.steps % every.every_steps == 0))
 
     def record(self, figures: dict[str, float]) -> float:
         return self._share.record(figures)

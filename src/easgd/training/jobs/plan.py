@@ -44,7 +44,7 @@ def proposed_plan(worker: Worker) -> m.Plan:
 def budget_of(worker: Worker) -> int:
     train, stream = worker.config.train, worker.stream
     if train.steps:
-        return math.ceil(train.steps * train.accumulate * train.batch_size / stream.batch_size)
+        return math.ceil(train.steps * worker.batches_per_step * train.batch_size / stream.batch_size)
     if not train.tokens:
         return stream.count(train.epochs)
     if not (tokens_per_row := worker.task.tokens_per_row()):

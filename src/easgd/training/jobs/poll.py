@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from easgd.exchange.collective.group import RankGroup
+from easgd.training.islands import Place
 
 POLL_SECONDS = 1.0
 
@@ -24,26 +25,26 @@ class Poll:
     The steps between polls come out of the vote too, so every rank learns each result at the same step. It
     also keeps ranks within seconds of each other, so that a slow one need not catch up before it can stop.
 
-    If the job `is_paced`, its steps are the fastest rank's, and a slower rank sits out its share of them.
+    If the job `is_paced`, its steps are the fastest worker's, and a slower one sits out its share of them.
     """
 
-    def __init__(self, ranks: RankGroup, is_paced: bool) -> None:
-        self._ranks, self._is_paced = ranks, is_paced
-        self._ballot = torch.zeros(2 + ranks.size)  # stop, save, and each rank's seconds a step
+    def __init__(self, ranks: RankGroup, place: Place, is_paced: bool) -> None:
+        self._ranks, self._worker, self._is_paced = ranks, place.worker, is_paced
+        self._ballot = torch.zeros(2 + place.workers)  # stop, save, and each worker's seconds a step
         self._work: dist.Work | None = None
         self._interval = self._steps_left = 1
-        self._speeds = [1.0] * ranks.size
+        self._speeds = [1.0] * place.workers
         self._own_steps: list[float] = []
         self._own_seconds = self.wait_seconds = 0.0
 
     @property
     def total_speed(self) -> float:
-        """All ranks' together, in multiples of this one's."""
-        return sum(self._speeds) / self._speeds[self._ranks.rank]
+        """All workers' together, in multiples of this one's."""
+        return sum(self._speeds) / self._speeds[self._worker]
 
     def stepping(self, step: int) -> list[int]:
-        """The ranks that take that step of the job."""
-        return [rank for rank, speed in enumerate(self._speeds) if int((step + 1) * speed) > int(step * speed)]
+        """The workers that take that step of the job."""
+        return [worker for worker, speed in enumerate(self._speeds) if int((step + 1) * speed) > int(step * speed)]
 
     def note_own_step(self, seconds: float) -> None:
         if self._ranks.size > 1:
@@ -69,7 +70,7 @@ class Poll:
             self._own_seconds, self._own_steps = sum(self._own_steps) / len(self._own_steps), []
         # A wish to save that is being granted now must not be voted on again.
         self._ballot.zero_()[:2] = torch.tensor([own.stop, own.save and not save])
-        self._ballot[2 + self._ranks.rank] = self._own_seconds
+        self._ballot[2 + self._worker] = self._own_seconds
         self._work = self._ranks.all_reduce_(self._ballot, "voting", dist.ReduceOp.MAX, async_op=True)
         return Vote(save=bool(save))
 

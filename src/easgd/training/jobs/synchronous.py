@@ -6,7 +6,7 @@ When a period is a span of time, a slower rank sits some of those steps out; see
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from easgd.exchange.collective.group import RankGroup
-from easgd.leasing.share import Assignment
+from easgd.leasing.dispatcher import Assignment
 from easgd.protocol.messages import Totals
 from easgd.reporting.board import show_job, show_result
 from easgd.reporting.curves import Curves
@@ -28,8 +28,8 @@ from easgd.training.jobs.plan import proposed_plan
 from easgd.training.jobs.poll import Poll, Vote
 from easgd.training.loop import train
 from easgd.training.progress import Progress
-from easgd.training.states import Fields
-from easgd.training.worker import Worker
+from easgd.training.states import Fields, WholeBest
+from easgd.training.worker import Worker, add_up
 from easgd.util.errors import DivergedError, ExchangeError
 from easgd.util.files import atomic_folder
 from easgd.util.signals import StopRequest
@@ -55,18 +55,19 @@ class SynchronousJob:
     def __init__(self, worker: Worker, ranks: RankGroup, folder: Path, progress: Progress) -> None:
         self._worker, self._ranks, self._folder, self._progress = worker, ranks, folder, progress
         self._config = config = worker.config
+        self._place = place = worker.place
         # All ranks must judge the center alike.
         worker.untrained_loss = ranks.gather(worker.untrained_loss, "comparing settings")[0]
         plan = proposed_plan(worker)
         if config.easgd.tau != "auto":  # within a period the center stands still, which would use up the patience
-            period = config.easgd.tau * config.train.accumulate * ranks.size
+            period = config.easgd.tau * worker.batches_per_step * place.workers
             plan = msgspec.structs.replace(plan, evaluate_every=max(plan.evaluate_every, period))
         self._totals, self._scores = Position(), Scoreboard(plan, self._plot)
         self._best, self._budget = self._scores.best, plan.budget
-        self._checkpoints = Checkpoints(folder / "checkpoints", ranks, config.checkpoint.keep)
-        self._poll = Poll(ranks, worker.controls.options.follows_link)
+        self._checkpoints = Checkpoints(folder / "checkpoints", ranks, config.checkpoint.keep, place)
+        self._poll = Poll(ranks, place, worker.controls.options.follows_link)
         worker.states.register("totals", Fields(self._totals))
-        worker.states.register("best", self._best)
+        worker.states.register("best", WholeBest(self._best, worker.layout, place.is_leader))
         self._step = 0
         if resumed := self._checkpoints.resume(worker.identity()):
             self._step = resumed.state["step"]
@@ -104,14 +105,14 @@ class SynchronousJob:
 
     def assignments(self) -> Iterator[Assignment]:
         totals, config, stream = self._totals, self._config, self._worker.stream
-        own = config.train.accumulate
+        own, place = self._worker.batches_per_step, self._place
         while self.has_work():
             stepping, self._step = self._poll.stepping(self._step), self._step + 1
             first, totals.batches = totals.batches, totals.batches + own * len(stepping)
             totals.samples += stream.count_rows(first, totals.batches)
-            totals.workers, totals.finished = self._ranks.size, False
-            if self._ranks.rank in stepping:
-                mine, began = first + own * stepping.index(self._ranks.rank), time.perf_counter()
+            totals.workers, totals.finished = place.workers, False
+            if place.worker in stepping:
+                mine, began = first + own * stepping.index(place.worker), time.perf_counter()
                 batches = [stream.rows(index) for index in range(mine, mine + own)]
                 yield Assignment(batches, min(1.0, (first + totals.batches) / 2 / self._budget))
                 self._poll.note_own_step(time.perf_counter() - began)
@@ -128,8 +129,9 @@ class SynchronousJob:
                 self._save()
 
     def record(self, figures: dict[str, float]) -> float:
-        self._curves.add(self._worker.name, self._step, figures)
-        self._plot(self._reached(), {"center/live_workers": self._ranks.size})
+        if self._place.is_leader:
+            self._curves.add(self._worker.name, self._step, figures)
+        self._plot(self._reached(), {"center/live_workers": self._place.workers})
         return figures["speed/samples_per_second"] * self._poll.total_speed
 
     def has_work(self) -> bool:
@@ -152,8 +154,8 @@ class SynchronousJob:
         self._scores.record_test(test, self._reached())
         if self._scores.is_export_ruined():
             raise DivergedError(RUINED)
-        if self._ranks.rank == 0:
-            with atomic_folder(self._folder / "model") as folder:
+        if self._place.worker == 0:
+            with atomic_folder(self._folder / "model") if self._place.is_leader else nullcontext() as folder:
                 worker.export(self._best.center, folder, totals)
         self._ranks.gather(None, "exporting the model")
         summary = self._summarise(ending)
@@ -165,19 +167,16 @@ class SynchronousJob:
         self._worker.controls.catch_up()
         center = self._worker.center()
         metrics, _ = self._evaluate(center, "val")
-        if self._scores.record_validation(metrics, center, self._reached()) and metrics and self._ranks.rank == 0:
+        if self._scores.record_validation(metrics, center, self._reached()) and metrics and self._place.worker == 0:
             self._checkpoints.save_best(self._state())
 
     def _evaluate(self, center: Tensor, split: Split) -> tuple[dict[str, float], dict[str, Tensor]]:
-        """Each rank measures its share of the rows, and all arrive at the same metrics and totals."""
-        task, ranks = self._worker.task, self._ranks
+        """Each worker measures its share of the rows, and all arrive at the same metrics and totals."""
+        task, place = self._worker.task, self._place
         if not (size := task.size(split)):
             return {}, {}
-        own = self._worker.measure(center, split, torch.arange(size).tensor_split(ranks.size)[ranks.rank])
-        totals: dict[str, Tensor] = {}
-        for share in ranks.gather({name: total.tolist() for name, total in own.items()}, "evaluating the center"):
-            for name, total in share.items():
-                totals[name] = torch.tensor(total, dtype=torch.float64) + totals.get(name, 0)
+        own = self._worker.measure(center, split, torch.arange(size).tensor_split(place.workers)[place.worker])
+        totals = add_up(own if place.is_leader else {}, self._ranks)
         return self._worker.metrics(totals, size), totals
 
     def _reached(self) -> Totals:
@@ -199,7 +198,7 @@ class SynchronousJob:
     def _update_totals(self) -> None:
         sent = self._worker.optimizer.stats().bytes_sent
         self._totals.seconds = self._earlier.seconds + time.monotonic() - self._began
-        self._totals.bytes_sent = self._earlier.bytes_sent + sent * self._ranks.size
+        self._totals.bytes_sent = self._earlier.bytes_sent + sent * self._place.workers
 
     def _summarise(self, status: Status, error: str | None = None) -> Summary:
         self._update_totals()
@@ -207,7 +206,7 @@ class SynchronousJob:
         summary = self._scores.summary(
             status,
             self._reached(),
-            workers=totals.workers or self._ranks.size,
+            workers=totals.workers or self._place.workers,
             resumed_from_step=self._resumed_from,
             seconds=totals.seconds,
             bytes_sent=totals.bytes_sent,

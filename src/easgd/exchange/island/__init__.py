@@ -1,0 +1,1 @@
+"""Islands: several ranks that DDP or FSDP2 keeps in step, and that act as one worker."""

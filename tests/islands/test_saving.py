@@ -1,0 +1,73 @@
+"""An island's state, through `torch.distributed.checkpoint` and into other sizes."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+from support import islands
+from support.centers import Center
+from support.processes import run_ranks
+
+OPTIONS = {"rule": "delayed", "tau": 4, "center_momentum": 0.5, "fragments": 3}
+
+
+def leg(rank, kind, size, steps, load_from, save_to, options):
+    group, (worker, part) = islands.own_group(size), divmod(rank, size)
+    model = islands.wrap(islands.network(seed=bool(load_from)), kind, group)
+    optimizer = islands.build(model, **options)
+    if load_from:
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        dcp.load(state, checkpoint_id=load_from / str(worker), process_group=group)
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    for step in steps:
+        islands.train(model, optimizer, [step], worker, part, size)
+        if step == 10 and save_to:
+            state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+            dcp.save(state, checkpoint_id=save_to / str(worker), process_group=group)
+    optimizer.finish()
+    return islands.flat(optimizer.center())
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    return folder, run_ranks(4, leg, "fsdp2", 2, range(22), None, folder, OPTIONS)[0]
+
+
+@pytest.mark.parametrize(("kind", "size"), [("fsdp2", 2), ("fsdp2", 3), ("ddp", 1)])
+def test_a_sharded_state_resumes_in_an_island_of_any_size_or_kind(saved, kind, size):
+    folder, uninterrupted = saved
+    resumed = run_ranks(2 * size, leg, kind, size, range(11, 22), folder, None, OPTIONS)[0]
+    torch.testing.assert_close(resumed, uninterrupted, rtol=0, atol=0 if size == 2 else 1e-4)
+
+
+def by_file(rank, kind, address, steps, load_from, save_to):
+    size = dist.get_world_size()
+    model = islands.wrap(network := islands.network(), kind, dist.group.WORLD)
+    optimizer = islands.build(model, server=address, **OPTIONS)
+    if load_from:
+        weights, state = torch.load(load_from, weights_only=True)
+        network.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+        optimizer.load_state_dict(optimizer.state_dict())
+    islands.train(model, optimizer, steps, 0, rank, size)
+    state = optimizer.state_dict()
+    if rank == 0:
+        torch.save([network.state_dict(), state], save_to)
+    return state["elastic"]["step"], islands.flat(state["elastic"]["center"].values())
+
+
+def test_a_ddp_islands_state_is_whole_and_passes_to_a_plain_worker_and_back(tmp_path):
+    def relay(kinds):
+        found = None
+        for number, kind in enumerate(kinds):
+            center, files = Center(tmp_path / f"{kinds}-{number}"), (found and tmp_path / "state", tmp_path / "state")
+            found = run_ranks(
+                2 if kind else 1, by_file, kind, center.address, range(7 * number, 7 * number + 7), *files
+            )
+            center.stop()
+        return found[0]
+
+    torch.testing.assert_close(relay(["ddp", None, "ddp"]), relay([None] * 3), rtol=0, atol=0.03)
