@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 ARGS ?=
 DATA ?= data
 
-.PHONY: install train test test-gpu test-docker lint bench paper bench-faults bench-finetune bench-overhead bench-gpu
+.PHONY: install train test test-gpu test-docker lint bench paper bench-faults bench-finetune bench-islands bench-overhead bench-gpu
 
 install: $(VENV)/.installed
 
@@ -77,6 +77,9 @@ bench-faults: install $(VENV)/peers
 
 bench-finetune: install
 	$(BIN)/python -m benchmarks.finetune --data $(DATA) $(ARGS)
+
+bench-islands: install
+	$(BIN)/python -m benchmarks.islands --data $(DATA) $(ARGS)
 
 bench-overhead: install
 	$(BIN)/python -m benchmarks.overhead $(ARGS)

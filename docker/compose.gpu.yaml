@@ -41,6 +41,18 @@ services:
       resources:
         reservations:
           devices: [{driver: nvidia, capabilities: [gpu], device_ids: ["${FIRST_GPU:-0}"]}]
+  island:
+    <<: *image
+    command: >
+      torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node ${ISLAND_RANKS:-gpu} --max-restarts 10
+      -m easgd.train backend=cuda easgd.island=${ISLAND:-ddp} exchange=server exchange.address=center:29600
+      run.dir=/runs/${RUN:-job}-islands ${JOB:-+experiment=lstm}
+    ulimits:
+      memlock: -1
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, capabilities: [gpu], count: all}]
   center: *image
   tensorboard:
     <<: *image

@@ -64,7 +64,7 @@ services:
       test: [CMD, python, -c, "import socket; socket.create_connection(('127.0.0.1', 29600), 3)"]
 
   # It listens on no port, and exits when a wait passes its deadline. So it needs no health check.
-  worker:
+  worker: &worker
     <<: *trainer
     profiles: [server]
     command: >
@@ -77,6 +77,16 @@ services:
     deploy:
       replicas: 2
     depends_on: [center]
+
+  # One worker of several ranks. Start it with --scale island=1.
+  island:
+    <<: *worker
+    command: >
+      torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node ${ISLAND_RANKS:-2} --max-restarts 10
+      -m easgd.train easgd.island=${ISLAND:-ddp} exchange=server exchange.address=center:29600
+      run.dir=/runs/${RUN:-job}-islands ${JOB:-+experiment=lstm}
+    deploy:
+      replicas: 0
 
   tensorboard:
     <<: *service

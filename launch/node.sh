@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # Starts this node's workers of a job on several nodes. Run it on each, with the same arguments:
 #
-#   launch/node.sh HEAD_HOST:PORT NODES WORKERS_PER_NODE +experiment=lstm [key=value ...]
+#   launch/node.sh HEAD_HOST:PORT NODES RANKS_PER_NODE +experiment=lstm [key=value ...]
 #
 # The head is one of the nodes, and must stay up. NODES may be a range, such as 1:3, for nodes that come and go.
 # NODE_ADDRESS is where the others reach this node, if that is not its address towards the head.
+# Each rank is a worker. With easgd.island=ddp or easgd.island=fsdp2, a node's ranks are one.
 set -euo pipefail
 if (($# < 4)) || [[ $1 != *:* ]]; then
-  sed -n '2,7s/^# \{0,1\}//p' "$0" >&2
+  sed -n '2,8s/^# \{0,1\}//p' "$0" >&2
   exit 2
 fi
 

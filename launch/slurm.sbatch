@@ -4,6 +4,8 @@
 #
 #   sbatch --nodes 2 --gpus-per-node 4 launch/slurm.sbatch +experiment=lstm [key=value ...]
 #
+# Add easgd.island=ddp or easgd.island=fsdp2, and each node's GPUs are one worker.
+#
 #SBATCH --job-name easgd
 #SBATCH --ntasks-per-node 1
 #SBATCH --exclusive

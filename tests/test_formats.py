@@ -6,10 +6,10 @@ import shutil
 import torch
 
 import easgd
-from support import runs
+from support import islands, runs
 from support.centers import Center
 from support.models import flat, mlp, take_steps
-from support.processes import TESTS, command
+from support.processes import TESTS, command, run_ranks
 
 FIXTURES = TESTS / "fixtures" / "format-1"
 
@@ -53,6 +53,21 @@ def test_a_state_of_format_2_goes_on_with_each_fragments_pull():
     optimizer.load_state_dict(saved["optimizer"])
     take_steps(model, optimizer, range(9, 16))
     torch.testing.assert_close(flat(optimizer.center()), saved["center_after_16_steps"], rtol=0, atol=1e-4)
+
+
+def from_an_islands_state(rank):
+    saved = torch.load(FIXTURES.parent / "format-3" / "optimizer.pt", weights_only=True)
+    (network := islands.network(width=3)).load_state_dict(saved["model"])
+    model = islands.wrap(network, "fsdp2", islands.own_group(2))
+    optimizer = islands.build(model, rule="delayed", tau=4, center_momentum=0.5, fragments=3)
+    optimizer.load_state_dict(saved["optimizer"])
+    islands.train(model, optimizer, range(9, 16), 0, rank % 2, 2)
+    optimizer.finish()
+    return islands.flat(optimizer.center()), saved["center_after_16_steps"]
+
+
+def test_a_state_of_format_3_goes_on_in_islands_of_another_kind():
+    torch.testing.assert_close(*run_ranks(4, from_an_islands_state)[0], rtol=0, atol=1e-4)
 
 
 def test_an_exported_classifier_predicts(tmp_path):

@@ -36,7 +36,7 @@ def center_server() -> Iterator[str]:
         yield wait_until(lambda: re.search(r"listening on (\S+)", log.read_text()), "the center")[1]
 
 
-def _status_bytes(field: str) -> int:
+def status_bytes(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
@@ -60,7 +60,7 @@ def measure(
     sources = [weight.detach() for weight in weights]
     targets = [source.clone() for source in sources]
     torch.optim.SGD(weights)  # the first optimizer imports much of torch
-    host_before, device_before = _status_bytes("VmRSS"), torch.cuda.memory_allocated() if device.type == "cuda" else 0
+    host_before, device_before = status_bytes("VmRSS"), torch.cuda.memory_allocated() if device.type == "cuda" else 0
     optimizer, rounds = easgd.EASGD(weights, lr=0.1, tau=TAU, **settings), []
     for _ in range(2 + periods):
         copy = statistics.median(timed(lambda: torch._foreach_copy_(targets, sources)) for _ in range(3))
@@ -74,7 +74,7 @@ def measure(
         "time_a_period": statistics.median(totals),
         "longest_step": statistics.median(longest),
         "longest_step_of_all": max(longest),
-        "host_memory": (_status_bytes("VmHWM") - host_before) / model_bytes,
+        "host_memory": (status_bytes("VmHWM") - host_before) / model_bytes,
     }
     if device.type == "cuda":
         figures["device_memory"] = (torch.cuda.max_memory_allocated() - device_before) / model_bytes

@@ -6,19 +6,18 @@ import transformers
 from safetensors.torch import load_file
 
 from easgd.hf import ElasticMixin
-from support import hub
+from support import hub, runs
 from support.processes import Child, free_port
 
 
 def start(base, folder, per_rank=lambda rank: {}, **options):
     """With the environment of `torchrun`, and each as if on a machine with a disk of its own."""
-    launch = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     folder.mkdir(exist_ok=True)
     ranks = []
-    for rank in range(2):
+    for rank, place in enumerate(runs.launch(2)):
         own = options | per_rank(rank)
         arguments = own.pop("base", base), folder / str(rank), own.pop("elastic", {}), own
-        ranks.append(Child(hub.script, *arguments, env=launch | {"RANK": str(rank), "LOCAL_RANK": str(rank)}))
+        ranks.append(Child(hub.script, *arguments, env=place))
     return ranks
 
 

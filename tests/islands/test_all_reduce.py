@@ -68,6 +68,12 @@ def streaming(rank):
     network[1] = nn.BatchNorm1d(600)
     model = islands.wrap(network, ("ddp", "fsdp2")[worker], islands.own_group(2))
     optimizer = islands.build(model, rule="streaming")
+
+    @torch.no_grad()
+    def held_out_loss():
+        return torch.stack([islands.loss_of(model, 9, step) for step in range(20)]).mean()
+
+    untrained = held_out_loss()
     for step in range(120 if worker else 60):
         islands.train(model, optimizer, [step], worker, part, 2)
         time.sleep(0.01 * (rank == 1))
@@ -75,9 +81,9 @@ def streaming(rank):
     stats = optimizer.stats()
     optimizer.finish()
     weights = islands.flat(model.parameters())
-    with optimizer.use_center(), torch.no_grad():
-        loss = torch.stack([islands.loss_of(model.eval(), 9, step) for step in range(20)]).mean()
-        return stats, weights, islands.flat([*model.parameters(), network[1].running_mean]), loss
+    with optimizer.use_center():
+        center = islands.flat([*model.parameters(), network[1].running_mean])
+        return stats, weights, center, held_out_loss() / untrained
 
 
 def test_streaming_islands_of_unlike_speed_choose_alike_within_and_end_with_one_center():
@@ -86,7 +92,7 @@ def test_streaming_islands_of_unlike_speed_choose_alike_within_and_end_with_one_
         assert (stats[one].exchanges, stats[one].tau) == (stats[other].exchanges, stats[other].tau)
         assert torch.equal(weights[one], weights[other])
     assert all(torch.equal(center, centers[0]) for center in centers)
-    assert stats[0].workers == 2 and stats[0].exchanges > 2 and losses[0].isfinite()
+    assert stats[0].workers == 2 and stats[0].exchanges > 2 and losses[0] < 0.8
 
 
 def diverging(rank, kind):

@@ -11,6 +11,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from easgd.core.sharding import whole
 from easgd.hf import ElasticTrainer
 
 TEMPLATE = (
@@ -50,7 +51,8 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 def trained(model):
-    return {name: p.detach().clone() for name, p in model.named_parameters() if "lora" in name}
+    is_adapted = hasattr(model, "peft_config")
+    return {name: whole(p).clone() for name, p in model.named_parameters() if "lora" in name or not is_adapted}
 
 
 def rows_seen(folder):
@@ -86,6 +88,8 @@ class Watch(transformers.TrainerCallback):
 
 def build(base, folder, elastic=None, *, kind=ElasticTrainer, lora=None, data=None, callbacks=(), **arguments):
     model, held_out = transformers.AutoModelForCausalLM.from_pretrained(base), arguments.pop("held_out", None)
+    if arguments.pop("seeded", False):
+        torch.manual_seed(0)
     if lora is not False:
         model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": "all-linear"} | (lora or {})))
 

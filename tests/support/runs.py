@@ -16,10 +16,16 @@ def toy_environment(folder, faults=(), step_seconds=0):
     return {"TOY_LOG": str(log), "TOY_FAULTS": json.dumps(faults), "TOY_STEP_SECONDS": str(step_seconds)}
 
 
-def start(folder, *overrides, workers=2, per_rank=None, one_node=False, job=TOY, **toy):
-    """Ranks with the environment that `torchrun` gives them, by default each as if alone on its node."""
-    launch = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(workers)}
-    launch["LOCAL_WORLD_SIZE"] = str(workers if one_node else 1)
+def launch(*nodes):
+    """The environment that `torchrun` gives each rank, on nodes with those numbers of ranks."""
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(sum(nodes))}
+    places = [{"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)} for size in nodes for rank in range(size)]
+    return [job | place | {"RANK": str(rank)} for rank, place in enumerate(places)]
+
+
+def start(folder, *overrides, workers=2, per_rank=None, one_node=False, nodes=None, job=TOY, **toy):
+    """Ranks of one job, by default each as if alone on its node."""
+    nodes = nodes or ([workers] if one_node else [1] * workers)
     return [
         command(
             "easgd.train",
@@ -27,9 +33,9 @@ def start(folder, *overrides, workers=2, per_rank=None, one_node=False, job=TOY,
             f"run.dir={folder}",
             *overrides,
             *(per_rank(rank) if per_rank else ()),
-            env={**launch, "RANK": str(rank), "LOCAL_RANK": str(rank * one_node), **toy_environment(folder, **toy)},
+            env=place | toy_environment(folder, **toy),
         )
-        for rank in range(workers)
+        for rank, place in enumerate(launch(*nodes))
     ]
 
 

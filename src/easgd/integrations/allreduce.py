@@ -7,16 +7,16 @@ from typing import Any
 from easgd.core.constants import Constants, Fingerprint, compare_constants
 from easgd.core.identity import identity_difference
 from easgd.core.layout import Layout, named_parameters
-from easgd.exchange.collective.agreement import share_weights
 from easgd.exchange.collective.group import RankGroup
 from easgd.integrations.identity import adapter_settings
+from easgd.integrations.island import TrainerIsland
 from easgd.integrations.training import Training
 from easgd.util.errors import UsageError
 
 
 class AllReduceTraining(Training):
-    def __init__(self, trainer: Any, options: Mapping[str, Any]) -> None:
-        super().__init__(trainer, options)
+    def __init__(self, trainer: Any, options: Mapping[str, Any], island: TrainerIsland) -> None:
+        super().__init__(trainer, options, island)
         self._synchronized_at = -1
 
     def begin(self, loader: Any, max_steps: int, checkpoint: str | None) -> Any:
@@ -37,9 +37,8 @@ class AllReduceTraining(Training):
     def after_loading_the_best(self) -> None:
         """Only the first rank's machine may have the checkpoint."""
         if self.trainer.args.load_best_model_at_end:
-            with self._ranks() as ranks:
-                self.controls.layout.refresh()
-                share_weights(ranks, self.controls.layout.named)
+            self.controls.layout.refresh()
+            self.controls.connector.share_weights(self.controls.layout.named)
 
     @contextmanager
     def _ranks(self) -> Iterator[RankGroup]:

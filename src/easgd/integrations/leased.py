@@ -3,8 +3,9 @@
 import logging
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from easgd.integrations import folders, refusals
 from easgd.integrations.flow import JobFlow, JobSchedule
 from easgd.integrations.identity import adapter_settings, data_settings
+from easgd.integrations.island import TrainerIsland
 from easgd.integrations.stream import NumberedStream
 from easgd.integrations.training import Training
 from easgd.leasing.sampler import ElasticSampler
@@ -33,10 +35,14 @@ WORKER_OPTIONS = ("num_workers", "persistent_workers", "multiprocessing_context"
 
 
 class LeasedTraining(Training):
-    def __init__(self, trainer: Any, options: Mapping[str, Any]) -> None:
-        super().__init__(trainer, options)
-        trainer.args.output_dir = folders.claim(trainer.args.output_dir)
+    def __init__(self, trainer: Any, options: Mapping[str, Any], island: TrainerIsland) -> None:
+        super().__init__(trainer, options, island)
+        self._place = place = island.place
+        folder = folders.claim(trainer.args.output_dir) if place.is_leader else None
+        trainer.args.output_dir = place.ranks.gather(folder and str(folder), "choosing a folder")[0]
         self._replaced: tuple[int, Any] | None = None
+        if place.kind:
+            trainer.accelerator.prepare_data_loader = partial(_keep_whole, trainer.accelerator.prepare_data_loader)
 
     def checkpoint_to_resume(self, asked: str | bool | None) -> str | bool | None:
         """A machine that has none simply joins, so one script serves for every start."""
@@ -49,7 +55,7 @@ class LeasedTraining(Training):
         return sys.maxsize, ENDLESS, examples, samples, batch_size, batches, max_steps
 
     def begin(self, loader: Any, max_steps: int, checkpoint: str | None) -> Iterator[Any]:
-        trainer, loader = self.trainer, getattr(loader, "base_dataloader", loader)
+        trainer, loader = self.trainer, getattr(loader, "whole", getattr(loader, "base_dataloader", loader))
         refusals.check_scheduler(trainer.lr_scheduler)
         names: tuple[str, ...] = LOADER_OPTIONS
         if isinstance(dataset := loader.dataset, IterableDataset):
@@ -82,14 +88,19 @@ class LeasedTraining(Training):
         is_best = self._sampler.finished and args.load_best_model_at_end
         state.best_global_step = state.global_step if is_best else None
         job_state = Path(args.output_dir, f"checkpoint-{state.global_step}", folders.JOB_STATE)
-        job_state.unlink(missing_ok=True)
+        if self._place.is_leader:
+            job_state.unlink(missing_ok=True)
         with self.holding_center(self.controls.holding(self.controls.own_center()) if self.is_running else None):
             yield
-        write_json(job_state, self._sampler.state_dict())
+        self._place.ranks.gather(None, "saving")  # each rank writes a file
+        if self._place.is_leader:
+            write_json(job_state, self._sampler.state_dict())
 
     def close(self) -> None:
         super().close()
         trainer = self.trainer
+        if self._place.kind:
+            del trainer.accelerator.prepare_data_loader
         if self._replaced:
             trainer.callback_handler.callbacks[self._replaced[0]] = self._replaced[1]
         if isinstance(trainer.lr_scheduler, JobSchedule):
@@ -200,5 +211,14 @@ class LeasedTraining(Training):
         with self.holding_center(nullcontext()):
             self.trainer.save_model(str(folder), _internal_call=True)
         if _is_peft_model(self.trainer.model):  # by default it adds frozen embeddings that were resized
-            self.trainer.model.save_pretrained(str(folder), save_embedding_layers=False)
+            weights = self.island.whole_weights()
+            if self._place.is_leader:
+                self.trainer.model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
         (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # a pickle, and one that may hold a Hub token
+
+
+def _keep_whole(prepare: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+    """Accelerate shares a loader's rows out among the ranks for good. In an island, the sampler does that."""
+    prepared = prepare(loader, *args, **kwargs)
+    prepared.whole = loader
+    return prepared

@@ -10,9 +10,10 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import RandomSampler, SequentialSampler
 
 from easgd.optim.optimizer import ElasticOptimizer
+from easgd.training.islands import Place
 from easgd.util.errors import UsageError
 
-SHARDS = "it splits the weights among ranks, and a worker must hold all that it trains"
+SHARDS = "it splits the weights among the ranks of all workers. To shard them within each, give elastic island='fsdp2'"
 STEPS_IN_BACKWARD = "it updates the weights in the backward pass, where no exchange can follow it"
 MOVES_WEIGHTS = "it moves the weights before each evaluation, and would move the center by one machine's state"
 FOLLOWS_EVALUATIONS = "it follows one machine's evaluations, and the job has one schedule for all"
@@ -26,6 +27,8 @@ def check_options(options: Mapping[str, Any]) -> None:
     known = set(inspect.signature(ElasticOptimizer).parameters) - {"optimizer", "model", "process_group"}
     if unknown := sorted(set(options) - known):
         raise UsageError(f"elastic has no option {unknown[0]!r}, only {', '.join(sorted(known))}")
+    if options.get("island") not in (None, "ddp", "fsdp2"):
+        raise UsageError(f"elastic has island={options['island']!r}, which must be 'ddp', 'fsdp2' or None")
 
 
 def check_arguments(args: Any) -> None:
@@ -55,13 +58,18 @@ def check_trainer(trainer: Any, has_server: bool) -> None:
         )
     if type(trainer.optimizer).__module__.startswith("schedulefree"):
         raise refusal(type(trainer.optimizer).__name__, MOVES_WEIGHTS)
-    if has_server and args.world_size > 1:
-        advice = "start one plain process for each GPU, with CUDA_VISIBLE_DEVICES, and each is a worker of the job"
-        raise refusal("a server under torchrun", advice)
     if not has_server and args.world_size == 1 and os.environ.get("WORLD_SIZE", "1") != "1":
         raise UsageError("this process is one of several, but would train alone; without a GPU, set use_cpu=True")
     if has_server and (name := args.lr_scheduler_type.value) in ("reduce_lr_on_plateau", "greedy"):
         raise refusal(f"lr_scheduler_type={name} with a server", FOLLOWS_EVALUATIONS)
+
+
+def check_place(place: Place, ranks: int, has_server: bool) -> None:
+    if has_server and place.workers > 1:
+        advice = "give elastic island='ddp' or 'fsdp2', and start each machine with a torchrun --standalone of its own"
+        raise refusal("a server under a torchrun of several workers", advice)
+    if not has_server and place.workers == 1 and ranks > 1:
+        raise refusal("an island of all ranks without a server", "it has nobody to exchange with; add a node")
 
 
 def check_scheduler(scheduler: Any) -> None:

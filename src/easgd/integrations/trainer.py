@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from transformers import Trainer
 
+from easgd.core import sharding
 from easgd.integrations import refusals
 from easgd.integrations.allreduce import AllReduceTraining
+from easgd.integrations.island import TrainerIsland
 from easgd.integrations.leased import LeasedTraining
 from easgd.integrations.training import Training
 from easgd.optim.optimizer import ElasticOptimizer
@@ -25,6 +28,7 @@ class ElasticMixin(_Base):
     Args:
         elastic: Options of `easgd.ElasticOptimizer`, with `rule="streaming"` by default. With a `server`, all machines
             that run the script share one job. Without one, the ranks of `torchrun` exchange in place of DDP.
+            With `island`, "ddp" or "fsdp2", the ranks of each node are one worker.
 
     Evaluations, checkpoints and saved models are of the center. After `train()`, the model holds the final center.
     """
@@ -42,6 +46,8 @@ class ElasticMixin(_Base):
         """That of the latest `train()`, for its `stats()`."""
         super().__init__(*args, **kwargs)
         refusals.check_trainer(self, has_server=self._has_server)
+        self._island = TrainerIsland(self, self.elastic.get("island"), self.elastic.get("timeout", 600.0))
+        refusals.check_place(self._island.place, self.args.world_size, self._has_server)
         self.args.average_tokens_across_devices = False  # each worker's gradient is its own
 
     @property
@@ -55,7 +61,8 @@ class ElasticMixin(_Base):
     def train(self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kw: Any) -> Any:
         if trial is not None and self._has_server:
             raise refusals.refusal("hyperparameter_search", "a center serves one job; give each trial its own")
-        self._training = training = (LeasedTraining if self._has_server else AllReduceTraining)(self, self.elastic)
+        kind = LeasedTraining if self._has_server else AllReduceTraining
+        self._training = training = kind(self, self.elastic, self._island)
         try:
             return super().train(training.checkpoint_to_resume(resume_from_checkpoint), trial, *args, **kw)
         finally:
@@ -88,17 +95,47 @@ class ElasticMixin(_Base):
         return self._training.holding_center() if self._training else nullcontext()
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
-        """Prepared as for evaluation, a model gets its precision and its device, but no DDP."""
+        """Prepared as for evaluation, a model gets its precision and its device, but no DDP over the whole job."""
+        self._island.shard()
         model = super()._wrap_model(model, training, dataloader)
-        return (
-            self.accelerator.prepare_model(model, evaluation_mode=True) if training and model is self.model else model
-        )
+        if not (training and model is self.model):
+            return model
+        return self._island.replicate(self.accelerator.prepare_model(model, evaluation_mode=True))
+
+    def _move_model_to_device(self, *args: Any, **kwargs: Any) -> None:
+        if self.elastic.get("island") != "fsdp2" or self.args.world_size == 1:  # FSDP2 moves only the shards
+            super()._move_model_to_device(*args, **kwargs)
+
+    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
+        count = super()._get_num_items_in_batch(*args, **kwargs)
+        is_shared = self._island.place.kind and self.is_in_train and isinstance(count, Tensor)
+        return self._island.mean(count) if is_shared else count  # type: ignore[arg-type]
+
+    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        norm = super()._get_grad_norm(*args, **kwargs)
+        return sharding.whole(norm) if isinstance(norm, Tensor) else norm
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        super()._save(output_dir, state_dict or self._island.whole_weights())
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self._island.is_sharded:
+            self._island.save_optimizer(Path(output_dir))
+        else:
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if self._island.is_sharded and checkpoint:
+            self._island.load_optimizer(Path(checkpoint))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         position = super()._init_training_state(*args, **kwargs)
         return (0, 0) if self._has_server else position  # a center knows which rows are left
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+        self._island.shard()
         model, loader = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         assert self._training
         return model, self._training.begin(loader, max_steps, resume_from_checkpoint)

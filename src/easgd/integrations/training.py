@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from easgd.integrations.island import TrainerIsland
 from easgd.optim.controls import Controls
 from easgd.optim.optimizer import ElasticOptimizer
 
@@ -19,8 +20,8 @@ class _Optimizer(ElasticOptimizer):
 
 
 class Training:
-    def __init__(self, trainer: Any, options: Mapping[str, Any]) -> None:
-        self.trainer, self.options = trainer, options
+    def __init__(self, trainer: Any, options: Mapping[str, Any], island: TrainerIsland) -> None:
+        self.trainer, self.options, self.island = trainer, {**options, "island": island.place.group}, island
         self._local: Optimizer | None = None
         self.is_running = self.holds_center = False
 
