@@ -17,7 +17,7 @@ from torch import nn
 
 from benchmarks.faults.padded import Padded
 from easgd.training.launch import Launch, join_job
-from easgd.util.files import save_tensors
+from easgd.util.tensor_files import save_tensors
 
 ROWS, BATCH_SIZE = 100_000, 8
 DDP_CHECKPOINT_STEPS = 10

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from benchmarks.simulator.client import DirectClient
-from easgd.core.codec import Codec, Wire
+from easgd.core.codec import Codec
+from easgd.core.wire import Wire
 from easgd.protocol import messages as m
 from easgd.protocol.reference import ROUNDS_BETWEEN_STEPS
 from easgd.server.center import Center

@@ -27,7 +27,7 @@ from easgd.protocol.security import Address, Keys
 from easgd.server.members import Limits
 from easgd.server.service import Service
 from easgd.server.zmq_front import ZmqFront
-from easgd.util.files import save_tensors
+from easgd.util.tensor_files import save_tensors
 
 CENTER_PORT = 29600
 PATIENCE = 6

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from easgd.core.codec import Codec, OffsetVector, Wire
+from easgd.core.codec import Codec, OffsetVector
 from easgd.core.fragments import Fragment
 from easgd.core.layout import Layout
+from easgd.core.wire import Wire
 from easgd.exchange.base import ExchangeContext, Update
 
 

@@ -1,24 +1,30 @@
 """Run a standalone center, which outlives any worker:
 
-    python -m easgd.center --listen 127.0.0.1:29600 --dir outputs/center
+    easgd center --listen 127.0.0.1:29600 --dir outputs/center
 
 Any address but loopback needs a token, from EASGD_TOKEN or a file. The same command resumes from the last snapshot.
 """
 
 import argparse
+import ipaddress
 import logging
 import math
+import shlex
+import socket
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+import psutil
 import torch
 
 from easgd.cli.command import exit_code, new_parser
 from easgd.cli.console import log_to_console
+from easgd.cli.owner import positive
 from easgd.protocol.security import Address, Keys
 from easgd.server.members import Limits
+from easgd.server.metrics import serving_metrics
 from easgd.server.service import SNAPSHOT_SECONDS, Service
 from easgd.server.zmq_front import ZmqFront
 from easgd.util.logs import log_to_file
@@ -27,10 +33,27 @@ from easgd.util.signals import StopRequest
 logger = logging.getLogger("easgd")
 
 
-def positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text} must be above 0")
-    return float(text)
+def join_lines(listening: Address, has_token: bool) -> str:
+    host, notes = listening.host, []
+    if ipaddress.ip_address(host).is_unspecified:
+        own = (
+            entry.address
+            for entries in psutil.net_if_addrs().values()
+            for entry in entries
+            if entry.family == socket.AF_INET
+        )
+        host = next((address for address in own if not ipaddress.ip_address(address).is_loopback), socket.gethostname())
+        notes.append("From another network, use the address at which this machine is reached from there.")
+    address, token = Address(host, listening.port), "EASGD_TOKEN_FILE=token " * has_token
+    notes += ["The file `token` must hold this center's token."] * has_token
+    return "\n".join(
+        [
+            "A worker joins with its experiment and data in place of the dots:",
+            f"  {token}easgd train ... exchange=server {shlex.quote(f'exchange.address={address}')}",
+            f'In your own script, give server="{address}".',
+            *notes,
+        ]
+    )
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,6 +61,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--listen", default="127.0.0.1:29600", metavar="HOST:PORT", help="default: %(default)s")
     parser.add_argument("--dir", type=Path, required=True, help="for snapshots, curves, the summary and the model")
     parser.add_argument("--token-file", type=Path, metavar="FILE", help="instead of EASGD_TOKEN")
+    parser.add_argument(
+        "--metrics", metavar="[HOST:]PORT", help="serve Prometheus metrics; HOST is 127.0.0.1 if left out"
+    )
     for flag, default, meaning in (
         ("--snapshot-every", SNAPSHOT_SECONDS, "seconds between snapshots"),
         ("--lost-after", Limits.lost_after, "seconds of silence before a worker's data is handed out again"),
@@ -60,22 +86,29 @@ def serve(arguments: argparse.Namespace) -> int:
         arguments.stall,
     )
     stop, keys = StopRequest(), Keys.find(arguments.token_file)
+    metrics = arguments.metrics and Address.parse("127.0.0.1:" * arguments.metrics.isdigit() + arguments.metrics)
     ended_at = math.inf
 
     def is_over() -> bool:
         nonlocal ended_at
         if (outcome := service.outcome()) is None:
+            ended_at = math.inf  # its owner may have extended it
             return bool(stop)
         ended_at = min(ended_at, time.monotonic())
         # A job may have failed because of a worker that is stuck, and will never leave.
         is_awaiting = outcome.succeeded and service.expects_workers()
         return bool(stop) or (time.monotonic() > ended_at + arguments.linger and not is_awaiting)
 
-    with closing(ZmqFront(Address.parse(arguments.listen), keys)) as front:
+    with closing(ZmqFront(Address.parse(arguments.listen), keys)) as front, ExitStack() as cleanup:
         service = Service(arguments.dir, limits, arguments.snapshot_every)
         try:
             log_to_file(arguments.dir / "logs" / "center.log")
             logger.info("The center is listening on %s (%s)", front.address, "encrypted" if keys else "no token")
+            if metrics:
+                served_at = cleanup.enter_context(serving_metrics(metrics, service.describe))
+                logger.info("Its metrics are at http://%s/metrics", served_at)
+            if service.outcome() is None:
+                logger.info("%s", join_lines(front.address, bool(keys)))
             front.serve(service, until=is_over)
         finally:
             summary = service.close()

@@ -1,43 +1,49 @@
-"""Show a standalone center's workers and the job's progress:
+"""Show a standalone center's job and its workers:
 
-python -m easgd.status 127.0.0.1:29600
+    easgd status 127.0.0.1:29600 --watch
+
+The exit code is a health check. It is 1 if the center does not answer, its job has failed, its snapshots fail, or it
+has fewer live workers than --min-workers.
 """
 
+import argparse
 import json
 import sys
 import time
-from contextlib import closing
-from pathlib import Path
+from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
+from easgd.cli import owner
 from easgd.cli.command import exit_code, new_parser
 from easgd.protocol import messages as m
-from easgd.protocol.connection import Connection, OutOfReachError
 from easgd.protocol.security import Address, Keys
-from easgd.protocol.zmq_link import ZmqLink
 from easgd.reporting.summary import format_metrics
 from easgd.util.errors import ExchangeError
 
-COLUMNS = {
-    "id": ("worker", ""),
-    "state": ("state", ""),
-    "ranks": ("ranks", ","),
-    "steps_per_second": ("steps/s", ".1f"),
-    "exchanges": ("exchanges", ","),
-    "staleness": ("staleness", ","),
-    "distance": ("distance", ".4g"),
-    "resets": ("resets", ","),
-    "seconds_since_heard": ("silent (s)", ".0f"),
+CLEAR_SCREEN = "\x1b[H\x1b[2J"
+LEFT_ALIGNED = 2
+COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "id": ("worker", str),
+    "state": ("state", str),
+    "ranks": ("ranks", str),
+    "steps_per_second": ("steps/s", "{:.3g}".format),
+    "share": ("share", "{:.0%}".format),
+    "period_seconds": ("period", "{:,.1f} s".format),
+    "link_bytes_per_second": ("Mbit/s", lambda speed: f"{8e-6 * speed:,.1f}"),
+    "waiting": ("waiting", "{:.0%}".format),
+    "exchanges": ("exchanges", "{:,}".format),
+    "staleness": ("staleness", "{:,}".format),
+    "distance": ("distance", "{:.3g}".format),
+    "resets": ("resets", "{:,}".format),
+    "seconds_since_heard": ("silent", "{:,.0f} s".format),
 }
 
 
 def ask(address: Address, keys: Keys | None, timeout: float) -> dict[str, Any]:
-    with closing(Connection(ZmqLink(address, keys), "easgd.status", timeout)) as connection:
+    with owner.connected(address, keys, "easgd.status", timeout) as connection:
         connection.deadline = time.monotonic() + timeout
-        try:
-            reply, _ = connection.call(m.StatusRequest())
-        except OutOfReachError as error:
-            raise ExchangeError(f"cannot reach {connection.link.name}: {error.__cause__}") from None
+        reply, _ = connection.call(m.StatusRequest())
     if not isinstance(reply, m.Status):
         raise ExchangeError(f"{connection.link.name} gave no status: {reply}")
     return reply.status
@@ -54,29 +60,62 @@ def render(status: dict[str, Any]) -> str:
             f"Job {job['status'].replace('_', ' ')}: {job['progress']:.0%}, epoch {job['epoch']:.1f} of "
             f"{job['epochs']:.1f}, {job['samples']:,} samples"
         )
+        if (left := job.get("seconds_left")) is not None:
+            left = timedelta(seconds=round(min(left, 1e10)))
+            lines.append(f"{job['samples_per_second']:,.1f} samples/s, about {left} left")
         if job["best"]:
             lines.append(f"Best center on validation: {format_metrics(job['best'])}")
     table = [[title for title, _ in COLUMNS.values()]]
-    workers = [{"ranks": 1} | worker for worker in status["workers"]]  # an earlier release's center gives none
-    table += [[format(worker[key], spec) for key, (_, spec) in COLUMNS.items()] for worker in workers]
+    for worker in status["workers"]:
+        table.append(["-" if worker.get(key) is None else show(worker[key]) for key, (_, show) in COLUMNS.items()])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    layout = "  ".join(
-        f"{{:{'>' if spec else '<'}{width}}}" for (_, spec), width in zip(COLUMNS.values(), widths, strict=True)
-    )
-    return "\n".join([*lines, "", *(layout.format(*row) for row in table)])
+    layout = "  ".join(f"{{:{'<' if place < LEFT_ALIGNED else '>'}{width}}}" for place, width in enumerate(widths))
+    return owner.printable("\n".join([*lines, "", *(layout.format(*row) for row in table)]))
+
+
+def check_health(status: dict[str, Any], min_workers: int) -> None:
+    job = status["job"] or {}
+    if error := job.get("error"):
+        raise ExchangeError(owner.printable(f"the job has failed: {error}"))
+    if error := status.get("snapshot_error"):
+        raise ExchangeError(owner.printable(f"the center cannot save its snapshots: {error}"))
+    if status["live_workers"] < min_workers and job.get("status", "running") == "running":
+        raise ExchangeError(f"there are {status['live_workers']} live worker(s), and --min-workers is {min_workers}")
+
+
+def watch(address: Address, keys: Keys | None, arguments: argparse.Namespace) -> None:
+    """Until the job ends. A center that has answered once may be restarting, so it is asked again."""
+    status, text = ask(address, keys, arguments.timeout), ""
+    while True:
+        text = text or (json.dumps(status) if arguments.json else f"{time.strftime('%X')}  {render(status)}\n")
+        print(CLEAR_SCREEN * (sys.stdout.isatty() and not arguments.json) + text, flush=True)
+        if status["job"] and status["job"]["status"] != "running":
+            return check_health(status, arguments.min_workers)
+        time.sleep(arguments.every)
+        try:
+            status, text = ask(address, keys, arguments.timeout), ""
+        except ExchangeError as error:
+            text = json.dumps({"error": str(error)}) if arguments.json else f"{time.strftime('%X')}  {error}\n"
 
 
 def main() -> int:
     parser = new_parser("status", __doc__)
     parser.add_argument("address", metavar="HOST:PORT")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    parser.add_argument("--token-file", type=Path, metavar="FILE", help="instead of EASGD_TOKEN")
-    parser.add_argument("--timeout", type=float, default=5.0, metavar="SECONDS", help="default: %(default)s")
+    parser.add_argument("--watch", action="store_true", help="keep showing it, until the job ends or Ctrl-C")
+    meaning = "between two looks with --watch (default: %(default)s)"
+    parser.add_argument("--every", type=owner.positive, default=2.0, metavar="SECONDS", help=meaning)
+    parser.add_argument("--min-workers", type=int, default=0, metavar="N", help="fewer in a running job are unhealthy")
+    owner.add_connection_flags(parser, timeout=5.0)
     arguments = parser.parse_args()
 
     def show() -> None:
-        status = ask(Address.parse(arguments.address), Keys.find(arguments.token_file), arguments.timeout)
-        print(json.dumps(status, indent=2) if arguments.json else render(status))
+        address, keys = Address.parse(arguments.address), Keys.find(arguments.token_file)
+        if arguments.watch:
+            return watch(address, keys, arguments)
+        status = ask(address, keys, arguments.timeout)
+        print(json.dumps(status, indent=2) if arguments.json else render(status), flush=True)
+        return check_health(status, arguments.min_workers)
 
     return exit_code(show)
 

@@ -12,7 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import easgd
-from easgd.core.constants import Fingerprint
+from easgd.core.constants import fingerprint_of
 from support.centers import Center
 from support.devices import local_center
 from support.models import flat, heard_warnings, mlp, take_steps
@@ -143,10 +143,10 @@ def test_a_resumed_worker_whose_frozen_weights_have_changed_is_let_in_with_a_war
 def test_a_fingerprint_passes_over_precision_and_strides_but_not_over_other_values(shape, seed, exponent):
     generator = torch.Generator().manual_seed(seed)
     tensor, other = (torch.randn([3, *shape], generator=generator) * 10.0**exponent for _ in range(2))
-    own = Fingerprint.of(tensor)
+    own = fingerprint_of(tensor)
     for same in (tensor.double(), tensor.bfloat16(), tensor.transpose(0, 1).contiguous().transpose(0, 1)):
-        assert own.matches(Fingerprint.of(same))
-    assert not any(own.matches(Fingerprint.of(changed)) for changed in (other, tensor.roll(1, 0), tensor + other / 100))
+        assert own.matches(fingerprint_of(same))
+    assert not any(own.matches(fingerprint_of(changed)) for changed in (other, tensor.roll(1, 0), tensor + other / 100))
 
 
 def constants_by_rank(rank):

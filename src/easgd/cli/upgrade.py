@@ -15,7 +15,7 @@ from easgd.training.checkpoints import FORMAT_VERSION
 from easgd.training.config import Config, flatten
 from easgd.training.history import EARLIER_DEFAULTS
 from easgd.util.errors import UsageError
-from easgd.util.files import DamagedFileError, load_tensors
+from easgd.util.tensor_files import DamagedFileError, load_tensors
 
 
 class RunSettings:

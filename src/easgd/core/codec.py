@@ -1,12 +1,13 @@
 """Smaller encodings of a flat vector. All work in blocks, so any run of whole blocks decodes on its own."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from easgd.core.wire import BITS, Wire
 from easgd.util.errors import UsageError
 
 BLOCK = 256
@@ -14,8 +15,6 @@ TILE = 2**19
 """Arithmetic on a CPU takes this many values at a time, so that all its steps after the first work in the cache."""
 DEVICE_TILE = 2**22
 """On a GPU, launching a kernel costs more than a pass over a small tile, and a tile only bounds the temporaries."""
-Wire = Literal["float32", "bf16", "int8", "int4", "int2"]
-BITS: dict[Wire, int] = {"float32": 32, "bf16": 16, "int8": 8, "int4": 4, "int2": 2}
 _FLOATS = {"float32": torch.float32, "bf16": torch.bfloat16}
 
 

@@ -5,13 +5,13 @@ import logging
 import math
 import random
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from easgd.core import sharding
 from easgd.core.codec import DEVICE_TILE
+from easgd.core.fingerprint import Fingerprint
 from easgd.core.layout import Layout, buffer_slots, flat_slices, other_tensors, plain_name, some_values
 from easgd.util.memory import digest
 
@@ -22,56 +22,32 @@ _PROBE = random.Random(0).choices((-1.0, 1.0), k=1021)
 LARGEST = 6e4
 
 
-class Fingerprint(NamedTuple):
-    """A few numbers that stand for a tensor. Unlike a hash, they let a copy in another precision pass for the same."""
-
-    shape: tuple[int, ...]
-    figures: tuple[float, ...]
-    """Its norm and two projections, or for a tensor of whole numbers, a hash."""
-    epsilon: float
-    is_firm: bool = True
-    """False if it may rightly differ between workers, because it may have changed in training."""
-    may_be_a_cache: bool = False
-    """Then a worker's may have another shape, and is not compared."""
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Fingerprint":
-        tensor = sharding.whole(tensor)
-        dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
-        dense = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
-        if not dense.is_floating_point():
-            return cls(tuple(tensor.shape), (float(int(digest(dense)[:12], 16)),), 0.0)
-        probe, total = (
-            torch.tensor(_PROBE, dtype=torch.float32, device=dense.device),
-            torch.zeros(3, dtype=torch.float64, device="cpu"),
+def fingerprint_of(tensor: Tensor) -> Fingerprint:
+    tensor = sharding.whole(tensor)
+    dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
+    dense = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
+    if not dense.is_floating_point():
+        return Fingerprint(tuple(tensor.shape), (float(int(digest(dense)[:12], 16)),), 0.0)
+    probe, total = (
+        torch.tensor(_PROBE, dtype=torch.float32, device=dense.device),
+        torch.zeros(3, dtype=torch.float64, device="cpu"),
+    )
+    length = DEVICE_TILE // len(probe) * len(probe)
+    for start in range(0, dense.numel(), length):
+        parts = flat_slices(dense, start, min(dense.numel(), start + length))
+        values = torch.cat(
+            [
+                *(part.flatten().float() for part in parts),
+                probe.new_zeros(-sum(map(Tensor.numel, parts)) % len(probe)),
+            ]
         )
-        length = DEVICE_TILE // len(probe) * len(probe)
-        for start in range(0, dense.numel(), length):
-            parts = flat_slices(dense, start, min(dense.numel(), start + length))
-            values = torch.cat(
-                [
-                    *(part.flatten().float() for part in parts),
-                    probe.new_zeros(-sum(map(Tensor.numel, parts)) % len(probe)),
-                ]
-            )
-            rows = values.nan_to_num_().clamp_(-LARGEST, LARGEST).view(-1, len(probe))
-            # Weighting the rows as well tells a tensor from one with its rows in another order.
-            by_row = (rows * probe).sum(dim=1)
-            signs = probe.repeat(-(-len(rows) // len(probe)))[: len(rows)]
-            total += torch.stack([rows.square().sum(), (by_row * signs).sum(), (rows * probe.flip(0)).sum()]).cpu()
-        squares, *projections = total.tolist()
-        return cls(tuple(tensor.shape), (math.sqrt(squares), *projections), torch.finfo(dense.dtype).eps)
-
-    def conflicts_with(self, other: "Fingerprint") -> bool:
-        return not (self.matches(other) or (self.may_be_a_cache and tuple(self.shape) != tuple(other.shape)))
-
-    def matches(self, other: "Fingerprint") -> bool:
-        if tuple(self.shape) != tuple(other.shape) or len(self.figures) != len(other.figures):
-            return False
-        rounding = 1.5 * max(self.epsilon, other.epsilon) if self.epsilon != other.epsilon else 0.0
-        tolerance = max(rounding, 1e-5) if self.epsilon else 0.0
-        pairs = zip(self.figures, other.figures, strict=True)
-        return all(abs(ours - theirs) <= tolerance * (self.figures[0] + abs(ours)) for ours, theirs in pairs)
+        rows = values.nan_to_num_().clamp_(-LARGEST, LARGEST).view(-1, len(probe))
+        # Weighting the rows as well tells a tensor from one with its rows in another order.
+        by_row = (rows * probe).sum(dim=1)
+        signs = probe.repeat(-(-len(rows) // len(probe)))[: len(rows)]
+        total += torch.stack([rows.square().sum(), (by_row * signs).sum(), (rows * probe.flip(0)).sum()]).cpu()
+    squares, *projections = total.tolist()
+    return Fingerprint(tuple(tensor.shape), (math.sqrt(squares), *projections), torch.finfo(dense.dtype).eps)
 
 
 def is_counter(tensor: Tensor) -> bool:
@@ -115,7 +91,7 @@ class Constants:
         # Parameters that want gradients but are not this optimizer's may be another's, as in a GAN.
         others = {name: tensor for name, tensor in _parameters(layout).items() if tensor.requires_grad}
         buffers = {name: buffer for name, (buffer, _) in _buffers(layout).items()}
-        self._at_first = {name: Fingerprint.of(tensor) for name, tensor in (others | buffers).items()}
+        self._at_first = {name: fingerprint_of(tensor) for name, tensor in (others | buffers).items()}
         self._watched: dict[str, Fingerprint] = {}
         self._known: set[str] | None = None
 
@@ -123,14 +99,14 @@ class Constants:
         """For comparing with other workers. From now on, those that belong to the model's state are watched."""
         found, watched = {}, []
         for name, parameter in _parameters(layout).items():
-            now, first = Fingerprint.of(parameter), self._at_first.get(name)
+            now, first = fingerprint_of(parameter), self._at_first.get(name)
             if first is None or name in layout.frozen:
                 found[name] = now._replace(is_firm=not has_trained)
                 watched.append(name)
             elif first.matches(now) and not has_trained:
                 found[name] = now._replace(is_firm=False)
         for name, (buffer, is_saved) in _buffers(layout).items():
-            now, first = Fingerprint.of(buffer), self._at_first.get(name)
+            now, first = fingerprint_of(buffer), self._at_first.get(name)
             is_constant = first is not None and first.matches(now)
             if is_saved or is_constant:
                 is_firm = is_constant and not (has_trained or is_counter(buffer))
@@ -159,7 +135,7 @@ def _samples(layout: Layout, names: Iterable[str]) -> dict[str, Fingerprint]:
     """Frozen weights may be billions, and are looked at with every checkpoint. So only a few values of each count."""
     tensors = {name: some_values(tensor) for name, tensor in _parameters(layout).items() if tensor.numel()}
     tensors |= {name: buffer for name, (buffer, _) in _buffers(layout).items()}
-    return {name: Fingerprint.of(tensors[name]) for name in names if name in tensors}
+    return {name: fingerprint_of(tensors[name]) for name in names if name in tensors}
 
 
 def _parameters(layout: Layout) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ are waiting in a queue. Delays count in steps, because a pull can only be made b
 import math
 import statistics
 
-from easgd.core.codec import Wire
+from easgd.core.wire import Wire
 
 WIRES: tuple[Wire, ...] = ("int2", "int4", "int8", "float32")
 SHORT_QUEUE, LONG_QUEUE = 0.25, 0.75

@@ -11,7 +11,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from easgd.util.errors import UsageError
-from easgd.util.files import DamagedFileError, atomic_folder, load_tensors, save_tensors
+from easgd.util.files import atomic_folder
+from easgd.util.tensor_files import DamagedFileError, load_tensors, save_tensors
 
 logger = logging.getLogger("easgd")
 

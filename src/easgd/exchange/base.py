@@ -7,15 +7,16 @@ from typing import Literal, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from easgd.core.codec import Codec, OffsetVector, Wire
-from easgd.core.constants import Fingerprint
+from easgd.core.codec import Codec, OffsetVector
 from easgd.core.counters import Counters, Stopwatch
+from easgd.core.fingerprint import Fingerprint
 from easgd.core.fragments import Fragment, FragmentCount, split_into_fragments, streaming_fragment_count
 from easgd.core.layout import Layout
 from easgd.core.period import Period, Schedule
 from easgd.core.rule import Coupling, DelayedCoupling, Rates, StreamingCoupling
 from easgd.core.staging import Staging, should_offload
 from easgd.core.state import ElasticState
+from easgd.core.wire import Wire
 from easgd.exchange.island.group import ALONE, Island
 from easgd.exchange.island.stripes import Parts, Stripes
 from easgd.util.errors import UsageError

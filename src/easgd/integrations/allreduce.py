@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from easgd.core.constants import Constants, Fingerprint, compare_constants
+from easgd.core.constants import Constants, compare_constants
+from easgd.core.fingerprint import Fingerprint
 from easgd.core.identity import identity_difference
 from easgd.core.layout import Layout, named_parameters
 from easgd.exchange.collective.group import RankGroup

@@ -1,6 +1,7 @@
 """When a machine of a center's job logs, saves and ends an epoch, and what its learning rate is."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
@@ -25,12 +26,16 @@ class JobSchedule:
 class JobFlow(DefaultFlowCallback):
     """`global_step` counts this machine's steps, and `epoch` is the job's. The center decides when to evaluate."""
 
-    def __init__(self, trainer: Any, sampler: ElasticSampler, schedule: JobSchedule) -> None:
-        self._trainer, self._sampler, self._schedule = trainer, sampler, schedule
+    def __init__(self, trainer: Any, sampler: ElasticSampler, follow_job: Callable[[], JobSchedule]) -> None:
+        """`follow_job` gives the trainer a schedule for the job's present budget and rate."""
+        self._trainer, self._sampler, self._follow_job = trainer, sampler, follow_job
+        self._schedule, self._revision = follow_job(), sampler.revision
         self._first: tuple[int, float] | None = None
         self._epoch = trainer.state.epoch = sampler.epoch
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._sampler.revision != self._revision:
+            self._schedule, self._revision, self._first = self._follow_job(), self._sampler.revision, None
         self._sampler.advance(self._schedule.scheduler, self._schedule.steps)
         self._first = self._first or (state.global_step, self._sampler.progress)
 

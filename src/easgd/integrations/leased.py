@@ -34,6 +34,10 @@ LOADER_OPTIONS = ("collate_fn", "pin_memory", "worker_init_fn")
 WORKER_OPTIONS = ("num_workers", "persistent_workers", "multiprocessing_context", "prefetch_factor")
 
 
+class _Sampler(ElasticSampler):
+    _has_pure_export = True
+
+
 class LeasedTraining(Training):
     def __init__(self, trainer: Any, options: Mapping[str, Any], island: TrainerIsland) -> None:
         super().__init__(trainer, options, island)
@@ -65,12 +69,17 @@ class LeasedTraining(Training):
             names, order = names + WORKER_OPTIONS, self._order_of(loader)
         self.couple()
         self._sampler = self._join(order, dataset, checkpoint)
-        schedule = trainer.lr_scheduler = trainer.callback_handler.lr_scheduler = self._job_schedule(max_steps)
+
+        def follow_job() -> JobSchedule:
+            schedule = trainer.lr_scheduler = trainer.callback_handler.lr_scheduler = self._job_schedule(max_steps)
+            return schedule
+
+        flow = JobFlow(trainer, self._sampler, follow_job)
         callbacks = trainer.callback_handler.callbacks
         place = next((index for index, c in enumerate(callbacks) if isinstance(c, DefaultFlowCallback)), None)
         if place is None:
             raise refusals.refusal("its callbacks without DefaultFlowCallback", "that one follows the job's progress")
-        self._replaced, callbacks[place] = (place, callbacks[place]), JobFlow(trainer, self._sampler, schedule)
+        self._replaced, callbacks[place] = (place, callbacks[place]), flow
         return self._batches(DataLoader(dataset, batch_sampler=self._sampler, **{n: getattr(loader, n) for n in names}))
 
     def note_loss(self, loss: Tensor) -> None:
@@ -85,7 +94,7 @@ class LeasedTraining(Training):
     def checkpointing(self) -> Iterator[None]:
         """With this machine's copy of the center, since a download would hold training up."""
         state, args = self.trainer.state, self.trainer.args
-        is_best = self._sampler.finished and args.load_best_model_at_end
+        is_best = self._sampler.summary and args.load_best_model_at_end
         state.best_global_step = state.global_step if is_best else None
         job_state = Path(args.output_dir, f"checkpoint-{state.global_step}", folders.JOB_STATE)
         if self._place.is_leader:
@@ -118,7 +127,7 @@ class LeasedTraining(Training):
     def _join(self, order: dict[str, Any], dataset: Any, checkpoint: str | None) -> ElasticSampler:
         trainer, args = self.trainer, self.trainer.args
         best = args.metric_for_best_model if args.load_best_model_at_end else None
-        return ElasticSampler(
+        return _Sampler(
             self.optimizer,
             batch_size=trainer._train_batch_size,
             accumulate=args.gradient_accumulation_steps,
@@ -150,8 +159,10 @@ class LeasedTraining(Training):
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["initial_lr"], group["lr"] = scale * rate, scale * group["lr"]
         if not trainer._created_lr_scheduler:
-            trainer.lr_scheduler.base_lrs = self._peak_rates()
-            return JobSchedule(trainer.lr_scheduler, own_steps)
+            own = trainer.lr_scheduler
+            own = own.scheduler if isinstance(own, JobSchedule) else own
+            own.base_lrs = self._peak_rates()
+            return JobSchedule(own, own_steps)
         for group in self.optimizer.param_groups:
             group["lr"] = group["initial_lr"]
         warmup = int(job["warmup_steps"]) if job["warmup_steps"] >= 1 else math.ceil(job["warmup_steps"] * steps)

@@ -74,10 +74,7 @@ class Training:
     def finish(self) -> None:
         """Make the last exchange, and leave the center in the model."""
         if self.is_running:
-            self.optimizer.finish()
-            with self.optimizer.use_center():
-                center = self.controls.layout.flatten()
-            self.controls.layout.assign(center)
+            self.controls.finish_in_place()
             self.is_running = False
 
     def close(self) -> None:

@@ -59,7 +59,12 @@ class Idle:
     needs_exchange: bool
 
 
-Order = Assignment | Fetch | Evaluate | Idle
+@dataclass(frozen=True)
+class MakeTemplate:
+    """Of the job's export, for the center."""
+
+
+Order = Assignment | Fetch | Evaluate | Idle | MakeTemplate
 
 
 class Dispatcher:
@@ -83,13 +88,17 @@ class Dispatcher:
         self._handed_out: deque[Cut] = deque()
         self._owed: tuple[m.EvalTask, int] | None = None
         """The evaluation whose center is being fetched, with its session."""
-        self._position = 0
+        self._position = self._template_session = 0
         self._spare: Iterator[int] | None = None
 
     @property
     def summary(self) -> Summary | None:
         reply = self.leases.reply
         return msgspec.convert(reply.summary, Summary) if reply and reply.summary else None
+
+    @property
+    def retires(self) -> bool:
+        return bool(self.leases.reply and self.leases.reply.retires)
 
     @property
     def progress(self) -> float:
@@ -99,7 +108,7 @@ class Dispatcher:
         return min(1.0, position / self.plan.budget)
 
     def follow_plan(self) -> None:
-        """After joining. The plan changes again only if another worker seeds the center anew."""
+        """After joining. The plan changes again if the owner says so, or another worker seeds the center anew."""
         if (plan := self.session.plan) is not None and plan != self.plan:
             self._follow(plan)
             self.plan = plan
@@ -107,7 +116,11 @@ class Dispatcher:
     def next_order(self, has_fetched: bool) -> Order | None:
         """None when the job has ended, or when no more can come until those handed out are trained."""
         leases, client = self.leases, self._client
-        while not (leases.reply and (leases.reply.summary or leases.reply.closing)):
+        while not ((reply := leases.reply) and (reply.summary or reply.closing or reply.retires)):
+            self.follow_plan()
+            if reply and reply.wants_template and self._template_session != self.session.number:
+                self._template_session = self.session.number
+                return MakeTemplate()
             if (owed := leases.eval_task()) != self._owed:
                 self._owed = owed
                 return Fetch(owed[0].source if owed else None)
@@ -133,11 +146,13 @@ class Dispatcher:
         return None
 
     def wait_for_news(self) -> None:
+        began = time.monotonic()
         if self.leases.exhausted:
             time.sleep(0.05)
         with self.leases.changed:
             self._client.report_soon()
             self.leases.changed.wait(0.05)
+        self.session.waited += time.monotonic() - began
 
     def note_trained(self) -> None:
         cut = self._handed_out.popleft()
@@ -149,6 +164,9 @@ class Dispatcher:
         assert self._owed
         eval_task, session = self._owed
         return self._client.submit(partial(transfers.upload, self.session, eval_task.ticket, folder), session)
+
+    def upload_template(self, template: bytes) -> None:
+        self._client.submit(partial(transfers.upload_template, self.session, template), self._template_session)
 
     def answer(self, metrics: dict[str, float]) -> None:
         assert self._owed
@@ -172,7 +190,6 @@ class Dispatcher:
 
     def _gather_a_step(self) -> None:
         leases = self.leases
-        self.follow_plan()
         steps = max(1, min(MAX_LEASE_STEPS, int(LEASE_SECONDS * self.session.steps_per_second)))
         leases.lease_size = math.ceil(steps * leases.rows_per_step / self.plan.batch_size)
         while not self._cutter.has_a_step(self.plan.batch_size) and (batch := leases.take()):

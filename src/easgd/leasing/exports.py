@@ -1,7 +1,10 @@
-"""The files that every export has, and leaving its frozen weights out before it crosses a link."""
+"""The files that every export has, and preparing one to cross a link: without its frozen weights, or as a template."""
 
 import json
+import logging
 import shutil
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -12,7 +15,11 @@ from easgd.core import sharding
 from easgd.core.layout import Layout
 from easgd.core.staging import CPU
 from easgd.exchange.island.group import Island
+from easgd.leasing import template
+from easgd.util.errors import ExchangeError
 from easgd.util.files import write_json
+
+logger = logging.getLogger("easgd")
 
 WHOLE_FORMAT, WITHOUT_FROZEN_FORMAT = 1, 2
 TRAINED_WEIGHTS = "trained.safetensors"
@@ -46,3 +53,29 @@ def leave_out_frozen(folder: Path, layout: Layout, center: Tensor, island: Islan
         for path in whole:
             path.unlink()
         label_export(folder, json.loads((folder / "easgd.json").read_bytes())["task"], WITHOUT_FROZEN_FORMAT)
+
+
+def template_of(
+    export: Callable[[Tensor, Path], None], layout: Layout, island: Island, beat: Callable[[], None]
+) -> bytes:
+    """A collective, which gives the leader the result. It is empty if the export cannot be made into a template."""
+    why = "it keeps its weights in no safetensors file, or its other files are too large"
+    try:
+        with tempfile.TemporaryDirectory() as name:
+            exports, probes = (Path(name, "0"), Path(name, "1")), (Path(name, "probe-0"), Path(name, "probe-1"))
+            for number, folder in enumerate(exports):
+                folder.mkdir()
+                export(probe := template.fill_with_probe_(layout.empty(), 2 * island.rank + number), folder)
+                leave_out_frozen(folder, layout, probe, island)
+                save_center(probes[number], layout, probe, island)
+                beat()
+            if not island.is_leader:
+                return b""
+            if made := template.make(exports, probes):
+                return made
+    except Exception as error:
+        if island.size > 1 or isinstance(error, ExchangeError):  # the other ranks would wait for this one
+            raise
+        why = repr(error)
+    logger.warning("easgd.pull will give only this job's weights, and not its whole export: %s", why)
+    return b""

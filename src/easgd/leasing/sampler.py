@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +20,8 @@ from easgd.data.shuffle import LazyShuffle, derive_seed
 from easgd.exchange.client.connector import AddressConnector, ThreadConnector
 from easgd.leasing.dispatcher import Assignment
 from easgd.leasing.exports import label_export, save_center
-from easgd.leasing.share import Hooks, JobShare
+from easgd.leasing.schedule import Follower
+from easgd.leasing.share import Hooks, JobShare, say_what_differs
 from easgd.optim.controls import Controls
 from easgd.optim.meter import Meter
 from easgd.optim.optimizer import ElasticOptimizer
@@ -75,6 +75,9 @@ class ElasticSampler(Sampler[list[int]]):
         resume: An earlier `state_dict()`. With it, a worker can restore the job's progress to a center that lost it.
     """
 
+    _has_pure_export = False
+    """Whether `export` only writes its folder, and so may be run on other weights than the final ones."""
+
     def __init__(
         self,
         optimizer: ElasticOptimizer,
@@ -120,13 +123,19 @@ class ElasticSampler(Sampler[list[int]]):
             config=yaml.safe_dump({"train": json.loads(json.dumps(proposed)) | {"batch_size": job_batch_size}}),
             has_lazy_order=True,
             batch_size=job_batch_size,
+            batches_per_step=1.0,
+            has_epochs=rows is not None,
         )
         self.summary: Summary | None = None
         """The center's, once the job has ended."""
+        self.retired = False
+        """The job's owner has asked this worker to leave, and it has."""
+        self._has_joined = False
+        self._followers: dict[int, Follower] = {}
 
         client = island.lead("joining the job", lambda: connector.dial(self._controls.options.timeout))
         self.worker_id = island.decide("joining the job", lambda: client.session.worker if client else "")
-        hooks = Hooks(self._follow, self._rows_of, self._judge)
+        hooks = Hooks(self._follow, self._rows_of, self._judge, self._export_center if self._has_pure_export else None)
         self._share = JobShare(self._controls, client, self._plan, hooks, step_rows, batches=1)
         self._share.hear_of_evaluations((resume or {}).get("evaluations_from", 0))
         if resume and "past" in resume:
@@ -139,14 +148,15 @@ class ElasticSampler(Sampler[list[int]]):
                 client.close()
             raise
         self._share.follow_plan()
+        self._has_joined, self._steps_at_joining = True, self._plan.budget
         self._meter, self._steps, self._steps_at_last_end = Meter(optimizer), 0, -1
         self._busy_at = self._busy_seconds()
         optimizer.register_step_post_hook(self._note_step)
 
     @property
     def finished(self) -> bool:
-        """The job has ended, and the model holds its final center."""
-        return self.summary is not None
+        """The job has ended, or this worker is `retired`. The model holds the center."""
+        return self.summary is not None or self.retired
 
     @property
     def progress(self) -> float:
@@ -159,6 +169,11 @@ class ElasticSampler(Sampler[list[int]]):
         return self._plan.budget
 
     @property
+    def revision(self) -> int:
+        """It rises whenever the job's owner changes the budget or `settings`."""
+        return self._plan.revision
+
+    @property
     def epoch(self) -> float:
         return self.progress * self._plan.budget / self._plan.per_epoch
 
@@ -167,11 +182,14 @@ class ElasticSampler(Sampler[list[int]]):
         return {key: json.loads(value) for key, value in self._plan.settings.items()}
 
     def advance(self, scheduler: LRScheduler, steps: int | None = None) -> None:
-        """In place of `scheduler.step()`, before each step. It was built for `steps`, by default `total_steps`."""
-        steps = steps or self.total_steps
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it steps before the optimizer
-            for _ in range(min(int(self.progress * steps), steps - 1) - scheduler.last_epoch):
-                scheduler.step()
+        """In place of `scheduler.step()`, before each step. It was built for `steps`, by default `total_steps`.
+
+        If the job's budget changes after joining, the schedule is stretched over the new one.
+        """
+        steps = steps or self._steps_at_joining
+        if id(scheduler) not in self._followers:
+            self._followers[id(scheduler)] = Follower(scheduler)
+        self._followers[id(scheduler)].move_to(min(int(self.progress * steps), steps - 1), self.revision)
 
     def report(self, **figures: Tensor | float) -> None:
         """Such as `loss`, for this worker's curves at the center. It does not wait for the device."""
@@ -213,6 +231,10 @@ class ElasticSampler(Sampler[list[int]]):
         self._steps_at_last_end = steps_before
         if (summary := share.summary) and not share.untrained:
             self._conclude(summary)
+        elif share.retires and not share.untrained:
+            self._controls.finish_in_place()
+            self.retired = True
+            logger.info("%s has retired, as the job's owner asked", self.worker_id)
 
     def _batches(self, assignment: Assignment) -> Iterator[list[int]]:
         rows, island = torch.cat(list(assignment.batches)), self._island
@@ -231,7 +253,9 @@ class ElasticSampler(Sampler[list[int]]):
             self._controls.abandon()
             raise ExchangeError(summary.error)
         if not self._steps:
-            logger.warning("This center's job had no data left. A new job needs a center with another --dir.")
+            logger.warning(
+                "This center's job had no data left. easgd.control extends it; a new job needs another --dir."
+            )
         self._controls.finish_with(self._share.final_center())
         self.summary = summary
 
@@ -246,9 +270,7 @@ class ElasticSampler(Sampler[list[int]]):
         return time.perf_counter() - self._share.wait_seconds - self._share.evaluation_seconds
 
     def _follow(self, plan: m.Plan) -> None:
-        for key, own in self._plan.settings.items():
-            if (value := plan.settings.get(key, own)) != own:
-                logger.warning("%s=%s is ignored: the job's is %s", key, own, value)
+        say_what_differs(self._plan, plan, self._has_joined)
         self._plan = plan
 
     def _rows_of(self, number: int) -> Tensor:
@@ -262,15 +284,19 @@ class ElasticSampler(Sampler[list[int]]):
         return LazyShuffle(self._rows, size, generator)[position]
 
     def _judge(self, center: Tensor, export_to: Path | None) -> dict[str, float]:
+        if export_to:
+            self._export_center(center, export_to)
+            return {}
         with self._controls.holding(center), self._staying_alive():
-            if export_to is None:
-                return {name: float(value) for name, value in self._evaluate().items()} if self._evaluate else {}
+            return {name: float(value) for name, value in self._evaluate().items()} if self._evaluate else {}
+
+    def _export_center(self, center: Tensor, folder: Path) -> None:
+        with self._controls.holding(center), self._staying_alive():
             if self._export:
-                self._export(export_to)
+                self._export(folder)
             else:
-                save_center(export_to / "model.safetensors", self._controls.layout, center, self._island)
-        label_export(export_to, "easgd.ElasticSampler")
-        return {}
+                save_center(folder / "model.safetensors", self._controls.layout, center, self._island)
+        label_export(folder, "easgd.ElasticSampler")
 
     @contextmanager
     def _staying_alive(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ Every rank of an island has one. They all carry out the orders of the leader's d
 what came with the last order. So they all take the same steps, at the same learning rate.
 """
 
+import logging
 import tempfile
 import time
 from collections import deque
@@ -18,11 +19,13 @@ from easgd.exchange.client.exchange import Download
 from easgd.exchange.client.leases import MAX_POINTS
 from easgd.exchange.client.thread import ClientThread
 from easgd.leasing.cutter import Cutter
-from easgd.leasing.dispatcher import Assignment, Dispatcher, Evaluate, Fetch
-from easgd.leasing.exports import leave_out_frozen
+from easgd.leasing.dispatcher import Assignment, Dispatcher, Evaluate, Fetch, MakeTemplate
+from easgd.leasing.exports import leave_out_frozen, template_of
 from easgd.optim.controls import Controls
 from easgd.protocol import messages as m
 from easgd.reporting.summary import Summary
+
+logger = logging.getLogger("easgd")
 
 T = TypeVar("T")
 
@@ -36,6 +39,8 @@ class Hooks(NamedTuple):
     """Of the job's batch with that number."""
     evaluate: Callable[[Tensor, Path | None], dict[str, float]]
     """Validate a flat center. Given a folder, it is the final one: test it, and export it there."""
+    export: Callable[[Tensor, Path], None] | None = None
+    """Only export a flat center. It must do nothing else, since it is given weights that mean nothing."""
 
 
 class _JobState(NamedTuple):
@@ -45,10 +50,23 @@ class _JobState(NamedTuple):
     progress: float = 0.0
     evaluations_from: int | None = None
     saved: dict[str, Any] | None = None
+    retires: bool = False
 
 
 class _StoppedError(Exception):
     pass
+
+
+def say_what_differs(own: m.Plan, job: m.Plan, has_joined: bool) -> dict[str, str]:
+    """Returns the job's settings that are not this worker's."""
+    differing = {key: job.settings[key] for key, value in own.settings.items() if job.settings.get(key, value) != value}
+    for key, value in differing.items():
+        if has_joined:
+            logger.info("%s is now %s for the whole job; it was %s", key, value, own.settings[key])
+        else:
+            why = "A center's job keeps its settings until easgd.control changes them."
+            logger.warning("%s=%s is ignored: the job's is %s. %s", key, own.settings[key], value, why)
+    return differing
 
 
 class JobShare:
@@ -60,6 +78,8 @@ class JobShare:
         """`plan` holds if this worker is the job's first. A step has that many `batches`, on all ranks together."""
         self._controls, self._island, self._hooks, self.plan = controls, controls.options.island, hooks, plan
         self._dispatcher = client and Dispatcher(client, plan, Cutter(batch_size, batches), self._follow, hooks.rows)
+        if client:
+            client.session.offers_template = hooks.export is not None
         self.untrained: deque[Assignment] = deque()
         self.evaluations: deque[m.Evaluation] = deque(maxlen=MAX_POINTS)
         """The job's, for the loop to take, once it has asked to `hear_of_evaluations`."""
@@ -73,6 +93,11 @@ class JobShare:
     def summary(self) -> Summary | None:
         """Once the job has ended."""
         return self._known.summary
+
+    @property
+    def retires(self) -> bool:
+        """The job's owner has asked this worker to leave, and it owes the job nothing more."""
+        return self._known.retires
 
     @property
     def progress(self) -> float:
@@ -109,6 +134,9 @@ class JobShare:
                     self._evaluate(order.is_final)
                 except _StoppedError:
                     return
+                self.evaluation_seconds += time.perf_counter() - began
+            elif isinstance(order, MakeTemplate):
+                self._send_template()
                 self.evaluation_seconds += time.perf_counter() - began
             else:
                 if order.needs_exchange:
@@ -174,7 +202,9 @@ class JobShare:
             saved = dispatcher.state_dict() if self._island.size > 1 else None
             with leases.changed:  # an evaluation that came twice would count against early stopping's patience
                 evaluations = [leases.evaluations.popleft() for _ in range(len(leases.evaluations))]
-                known = _JobState(dispatcher.summary, dispatcher.progress, leases.evaluations_from, saved)
+                known = _JobState(
+                    dispatcher.summary, dispatcher.progress, leases.evaluations_from, saved, dispatcher.retires
+                )
             return answer, known, evaluations, None if self.plan is self._shared_plan else self.plan
 
         answer, self._known, evaluations, plan = self._island.decide(doing, ask)
@@ -195,6 +225,12 @@ class JobShare:
         metrics = self._export(center) if is_final else self._hooks.evaluate(center, None)
         if self._dispatcher:
             self._dispatcher.answer(metrics)
+
+    def _send_template(self) -> None:
+        assert self._hooks.export
+        made = template_of(self._hooks.export, self._controls.layout, self._island, self.note_held_up)
+        if self._dispatcher:
+            self._dispatcher.upload_template(made)
 
     def _export(self, center: Tensor) -> dict[str, float]:
         """Each rank gets a folder, and the leader's is sent."""

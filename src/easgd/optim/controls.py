@@ -76,6 +76,13 @@ class Controls:
         assert isinstance(exchange, ServerExchange | IslandExchange)
         return exchange.start_download(source)
 
+    def finish_in_place(self) -> None:
+        """Make the last exchange, and leave the center in the model."""
+        self.optimizer.finish()
+        with self.optimizer.use_center():
+            center = self.layout.flatten()
+        self.layout.assign(center)
+
     def finish_with(self, center: Tensor) -> None:
         """Leave a job that has ended. The model and the optimizer's center become that one."""
         running = self.join()

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from easgd.core.codec import Wire
 from easgd.core.constants import Constants
 from easgd.core.counters import Counters, Stats
 from easgd.core.fragments import FragmentCount, check_fragment_count
@@ -21,6 +20,7 @@ from easgd.core.period import Period, Tau
 from easgd.core.rule import DelayedCoupling, Momentum, Rule, choose_coupling
 from easgd.core.staging import CPU
 from easgd.core.state import DelayedState, ElasticState
+from easgd.core.wire import Wire
 from easgd.exchange.base import Connector, ExchangeContext, ExchangeOptions, Parts, choose_codec
 from easgd.exchange.collective.connector import AllReduceConnector
 from easgd.exchange.island.membership import claim_of, unwrapped

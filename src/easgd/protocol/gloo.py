@@ -1,13 +1,16 @@
 """Messages over a Gloo group of two. Gloo aborts on a message larger than its buffer, so sizes go first."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from easgd.protocol.links import LocalLink
 from easgd.protocol.messages import Buffer, Frames
+from easgd.util.errors import ExchangeError
 from easgd.util.memory import bytes_of, tensor_of
 
 # Gloo's timeout covers one wait. With a wait for each segment, it limits silence and not a whole frame's time.
@@ -44,3 +47,24 @@ def _move(
         assert work is not None
         work.wait()
         on_progress()
+
+
+class GlooLink(LocalLink):
+    """To the center in rank 0, one request at a time. Gloo cannot reconnect: `torchrun` restarts the job instead."""
+
+    name, bytes_moved = "the center in rank 0", 0
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__(self._ask)
+        self._group = group
+
+    def close(self) -> None:
+        with suppress(RuntimeError):
+            send(self._group, 0, [])
+
+    def _ask(self, request: Frames) -> Frames:
+        try:
+            send(self._group, 0, request, self._note_bytes)
+            return receive(self._group, 0, self._note_bytes)
+        except RuntimeError as error:
+            raise ExchangeError(f"lost contact with {self.name}: {str(error).splitlines()[0]}") from error

@@ -1,16 +1,11 @@
-"""What carries a worker's requests to the center, and the two links that are used inside one `torchrun` job."""
+"""What carries a worker's requests to the center, and the link to a center in the same process."""
 
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Protocol
 
-import torch.distributed as dist
-
-from easgd.protocol import gloo
 from easgd.protocol.messages import Frames
-from easgd.util.errors import ExchangeError
 
 
 class LinkDownError(Exception):
@@ -23,6 +18,8 @@ class Link(Protocol):
     name: str
     moved_at: float
     """When bytes last came from the center, by `time.monotonic`."""
+    bytes_moved: int
+    """The payloads that are known to have crossed, in either direction. Only a link between machines counts them."""
 
     def send(self, request: Frames) -> None: ...
 
@@ -38,7 +35,7 @@ class Link(Protocol):
 class LocalLink:
     """To a center in this process."""
 
-    name = "the center"
+    name, bytes_moved = "the center", 0
 
     def __init__(self, answer: Callable[[Frames], Frames]) -> None:
         self._answer, self.moved_at = answer, 0.0
@@ -59,24 +56,3 @@ class LocalLink:
 
     def _note_bytes(self) -> None:
         self.moved_at = time.monotonic()
-
-
-class GlooLink(LocalLink):
-    """To the center in rank 0, one request at a time. Gloo cannot reconnect: `torchrun` restarts the job instead."""
-
-    name = "the center in rank 0"
-
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        super().__init__(self._ask)
-        self._group = group
-
-    def close(self) -> None:
-        with suppress(RuntimeError):
-            gloo.send(self._group, 0, [])
-
-    def _ask(self, request: Frames) -> Frames:
-        try:
-            gloo.send(self._group, 0, request, self._note_bytes)
-            return gloo.receive(self._group, 0, self._note_bytes)
-        except RuntimeError as error:
-            raise ExchangeError(f"lost contact with {self.name}: {str(error).splitlines()[0]}") from error

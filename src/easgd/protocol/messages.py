@@ -12,8 +12,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from easgd.core.codec import Wire
-from easgd.core.constants import Fingerprint
+from easgd.core.fingerprint import Fingerprint
+from easgd.core.wire import Wire
 
 VERSION = 3
 CHUNK_VALUES = 2**19
@@ -25,6 +25,7 @@ MAX_WINDOW = 4
 """The most whole chunks that one worker has in flight."""
 MAX_REQUESTS = 16
 """The most requests, however small."""
+MAX_TEMPLATE_BYTES = 2**26
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 _SEGMENT = r"\.?[A-Za-z0-9_][A-Za-z0-9._-]{0,127}"
 FILE_PATTERN = rf"{_SEGMENT}(/{_SEGMENT}){{0,3}}"
@@ -88,6 +89,12 @@ class Plan(Struct, frozen=True):
     """A job that the first release began shuffles its data another way."""
     batch_size: Positive = 1
     """The rows in one of the job's batches. A worker cuts what it is leased into batches of its own size."""
+    revision: Count = 0
+    """Counts the changes that the job's owner has made."""
+    batches_per_step: Amount = 0.0
+    batches_per_token: Amount = 0.0
+    has_epochs: bool = True
+    """With these the center works out a new budget. Zero stands for a unit that the job does not count."""
 
 
 class Totals(Struct):
@@ -145,10 +152,38 @@ class Hello(Request, frozen=True):
     identity: Identity
     plan: Plan | None = None
     resume_info: ResumeInfo | None = None
+    offers_template: bool = False
 
 
 class StatusRequest(Request, frozen=True):
     pass
+
+
+class Order(Request, frozen=True):
+    """From the job's owner. It is carried out once for each `id`."""
+
+    id: Name
+    action: Literal["set", "retire", "finish"]
+    settings: Settings = {}
+    worker: Label = ""
+
+
+class PullStart(Request, frozen=True):
+    """Freeze the center for the requests with this `id`."""
+
+    id: Name
+    best: bool = False
+
+
+class PullPart(Request, frozen=True):
+    id: Name
+    of: Literal["center", "template"]
+    number: Annotated[int, Meta(ge=0, le=2**32)]
+    """A part is `CHUNK_VALUES` of the center's values, or of the template's bytes."""
+
+
+class PullEnd(Request, frozen=True):
+    id: Name
 
 
 class Look(Request, frozen=True):
@@ -207,7 +242,7 @@ class Work(Struct, frozen=True, array_like=True):
     lead_steps: Amount = 0.0
 
 
-class Push(MemberRequest, frozen=True):
+class Push(MemberRequest, frozen=True, omit_defaults=True):
     """center += rate * payload, once for each `sequence`, which counts a session's chunks. `work` replaces `rate`."""
 
     sequence: Count
@@ -219,6 +254,8 @@ class Push(MemberRequest, frozen=True):
     wire: Wire | None = None
     size: ChunkSize = CHUNK_VALUES
     work: Work | None = None
+    continues: bool = False
+    """More chunks of the same update follow."""
 
 
 class Diverged(MemberRequest, frozen=True):
@@ -253,12 +290,22 @@ class Report(MemberRequest, frozen=True, omit_defaults=True):
     """Asks for the job's evaluations, from that many batches on."""
     ends_job: bool = False
     """Stop early, with the last evaluation and the export."""
+    plan_revision: Count = 0
+    waited: Amount = 0.0
+    """All the seconds in which its training has stood still, for its link or for data."""
+    link_bytes_per_second: Count = 0
 
 
 class Upload(MemberRequest, frozen=True):
     ticket: Count
     name: FileName
     offset: Count
+
+
+class UploadTemplate(MemberRequest, frozen=True):
+    offset: Count
+    size: Annotated[int, Meta(ge=0, le=MAX_TEMPLATE_BYTES)]
+    """Of all of it. Zero says that the job's export cannot be made into a template."""
 
 
 class Leave(MemberRequest, frozen=True):
@@ -275,6 +322,35 @@ class Ok(Reply, frozen=True):
 
 class Refused(Reply, frozen=True):
     reason: str
+
+
+class Rejected(Reply, frozen=True):
+    """The owner asked for something that makes no sense for this job. Nothing has changed."""
+
+    reason: str
+
+
+class Pending(Reply, frozen=True):
+    """To the owner: ask again in a moment."""
+
+    reason: str
+
+
+class Done(Reply, frozen=True):
+    text: str
+
+
+class Offer(Reply, frozen=True):
+    """The center that is frozen for a pull."""
+
+    weights: list[tuple[Label, list[Count]]]
+    dtype: Literal["float32", "float64"]
+    exchanges: Count
+    step: Count | None = None
+    metrics: dict[str, float | None] = {}
+    template_size: Count = 0
+    lacks_template: bool = False
+    """The job is of a kind that should have one."""
 
 
 class Busy(Reply, frozen=True):
@@ -330,7 +406,7 @@ class Chunk(Reply, frozen=True, omit_defaults=True):
     """With which this worker's last update was weighed."""
 
 
-class ReportReply(Reply, frozen=True):
+class ReportReply(Reply, frozen=True, omit_defaults=True):
     resume_info: ResumeInfo
     window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)]
     samples_per_second: Amount = 0.0
@@ -341,14 +417,22 @@ class ReportReply(Reply, frozen=True):
     closing: bool = False
     """The job that hosts this center is stopping."""
     evaluations: list[Evaluation] = []
+    plan: Plan | None = None
+    """The job's, if the worker has another revision."""
+    wants_template: bool = False
+    retires: bool = False
+    """The owner has asked this worker to leave, and it owes the job nothing more."""
 
 
 class Status(Reply, frozen=True):
     status: dict[str, Any]
 
 
-AnyRequest = Hello | StatusRequest | Look | Seed | Fetch | Follow | Push | Diverged | Report | Upload | Leave
-AnyReply = Ok | Refused | Busy | Rejoin | Reorder | Welcome | Chunk | ReportReply | Status
+PullRequest = PullStart | PullPart | PullEnd
+_OfAMember = Seed | Fetch | Follow | Push | Diverged | Report | Upload | UploadTemplate | Leave
+AnyRequest = Hello | StatusRequest | Look | Order | PullRequest | _OfAMember
+_ToTheOwner = Status | Rejected | Pending | Done | Offer
+AnyReply = Ok | Refused | Busy | Rejoin | Reorder | Welcome | Chunk | ReportReply | _ToTheOwner
 T = TypeVar("T")
 
 _encoder = msgspec.json.Encoder()

@@ -18,7 +18,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from easgd.core.codec import Codec, Wire
+from easgd.core.codec import Codec
+from easgd.core.wire import Wire
 from easgd.protocol.messages import Buffer, Follow, ProtocolError
 from easgd.util.memory import bytes_of, digest, tensor_of
 

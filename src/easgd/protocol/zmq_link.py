@@ -46,6 +46,7 @@ class ZmqLink:
 
     def __init__(self, address: Address, keys: Keys | None) -> None:
         self.name, self.moved_at = f"the center at {address}", 0.0
+        self.bytes_moved = 0
         self._address, self._keys = address, keys
         self._sockets: tuple[zmq.Socket[bytes], zmq.Socket[bytes]] | None = None
         self._silence_seconds = SILENCE_SECONDS
@@ -61,6 +62,7 @@ class ZmqLink:
         try:
             for message in [*leading, [segments.envelope(self._down.size, request), *last]]:
                 dealer.send_multipart(message, zmq.NOBLOCK)
+                self._unacknowledged.append(sum(map(len, message[1:])))
         except zmq.Again:
             self._fail(monitor)
         self._awaited.append((time.monotonic(), sum(map(len, request[1:]))))
@@ -73,6 +75,11 @@ class ZmqLink:
                 self._fail(monitor)
             first, *rest = (frame.buffer for frame in dealer.recv_multipart(copy=False))
             self.moved_at, self._has_worked = time.monotonic(), True
+            # The center acknowledges each message, in order, with one that has no payload or with the reply.
+            is_answer = first != segments.SEGMENT or not rest
+            self.bytes_moved += sum(map(len, rest)) + (
+                self._unacknowledged.popleft() if is_answer and self._unacknowledged else 0
+            )
             if first != segments.SEGMENT:
                 return self._note_reply(self._reply.complete([first, *rest]))
             for segment in rest:
@@ -87,6 +94,7 @@ class ZmqLink:
 
     def reset(self) -> None:
         self._awaited.clear()
+        self._unacknowledged: deque[int] = deque()
         self._reply, self._up, self._down = segments.Assembly(), _SegmentSize(), _SegmentSize()
         if self._sockets:
             (dealer, monitor), self._sockets = self._sockets, None

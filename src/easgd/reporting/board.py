@@ -3,6 +3,7 @@
 import re
 import struct
 import textwrap
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from easgd.reporting.curves import Curves
 from easgd.reporting.summary import Summary, headline
 
-RUN = "job"
+RUN, CHANGES = "job", "changes"
+FLOAT32_MAX = 3.4e38
 COMPARED_SECTIONS = ("easgd", "optimizer", "schedule", "gradient", "train", "model")
 
 
@@ -46,12 +48,25 @@ def show_job(curves: Curves, config_yaml: str, metric: str) -> None:
         category = layout.category.add(title=question)
         for title, tag in charts.items():
             category.chart.add(title=title).multiline.tag.append(f"^{re.escape(tag)}$")
+    layout.category.add(title="What was changed, and when?").chart.add(title="Settings").multiline.tag.append(
+        "^changes/"
+    )
     tensor = make_tensor_proto(layout.SerializeToString())
     values = [Proto.Value(tag=metadata.CONFIG_SUMMARY_TAG, metadata=metadata.create_summary_metadata(), tensor=tensor)]
     # Indented, it is a block of code, in which Markdown and HTML stay text.
     values += text_pb("config", textwrap.indent(config_yaml, "    ")).value
     values += hparams_pb(_hyperparameters(config_yaml), trial_id=curves.folder.resolve().parent.name).value
     curves.add_values(RUN, 0, values)
+
+
+def show_changes(curves: Curves, at: int, changes: Mapping[str, tuple[Any, Any]]) -> None:
+    """The value before and the one after share a step, so each change is an upright stroke on the job's axis."""
+    for key, values in changes.items():
+        for value in values:
+            if isinstance(value, int | float):
+                curves.add(CHANGES, at, {f"changes/{key}": min(value, FLOAT32_MAX)})
+    lines = "\n".join(f"    {key}: {old} -> {new}" for key, (old, new) in changes.items())
+    curves.add_values(CHANGES, at, text_pb("changes", lines).value)
 
 
 def show_result(curves: Curves, summary: Summary, export: Path) -> None:

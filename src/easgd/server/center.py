@@ -10,21 +10,25 @@ import time
 import uuid
 from dataclasses import asdict
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import msgspec
 import torch
 from torch import Tensor
 
 from easgd.core import rule
-from easgd.core.codec import Codec, Wire
+from easgd.core.codec import Codec
 from easgd.core.manifest import split
+from easgd.core.wire import Wire
 from easgd.protocol import messages as m
 from easgd.protocol.mirror import Mirror
 from easgd.protocol.reference import Reference
-from easgd.server import admission, rounds
+from easgd.server import admission, rounds, steering
+from easgd.server.frozen import FrozenCenter
 from easgd.server.job import Job, Records
 from easgd.server.members import Limits, Member, Members
+from easgd.server.orders import Orders
+from easgd.server.pulls import Pull, Pulls
 from easgd.server.shares import Shares
 from easgd.util.memory import bytes_of, tensor_of
 
@@ -38,6 +42,8 @@ class Center:
     def __init__(self, limits: Limits, records: Records, now: float) -> None:
         self.limits, self._records = limits, records
         self.members = Members(limits)
+        self.orders, self._pulls = Orders(self.members), Pulls(self._begin_pull)
+        self._frozen: WeakSet[FrozenCenter] = WeakSet()
         self.job: Job | None = None
         self.closing = False
         self.version = 0
@@ -63,6 +69,15 @@ class Center:
     def is_seeded(self) -> bool:
         return self._identity is not None and self._seeder is None
 
+    @property
+    def size(self) -> int:
+        return len(self._values)
+
+    def freeze(self) -> FrozenCenter:
+        """It is kept as it is for as long as the caller holds it."""
+        self._frozen.add(frozen := FrozenCenter(self._values, (member for member in self.members if not member.ended)))
+        return frozen
+
     def handle(self, frames: m.Frames, now: float) -> list[m.Buffer]:
         """The reply's payload may be live memory, good until the next request. With no reply, ask again in a moment."""
         try:
@@ -71,6 +86,10 @@ class Center:
                 return m.encode(m.Status(self.describe(now)))
             if isinstance(request, m.Look):
                 return self._look(request)
+            if isinstance(request, m.Order):
+                return m.encode(self.orders.answer(request, self.job if self.is_seeded else None, now))
+            if isinstance(request, m.PullRequest):
+                return self._pulls.answer(request, now)
             reply = self._answer_worker(request, payload, now)
         except m.ProtocolError as error:
             return m.encode(m.Refused(str(error)))
@@ -109,13 +128,20 @@ class Center:
             warning = admission.warning_for(hello.identity, self._identity)
             self._identity = admission.completed(self._identity, hello.identity)
         member = Member(hello.worker, hello.instance, hello.session, now, now, now, self.version)
-        member.joined_at = now, self._shares.total
+        member.joined_at, member.offers_template = (now, self._shares.total), hello.offers_template
         self.members.add(member, now)
         self._seeder = member if seeds else None
         if self.job:
             self.job.reclaim(lambda worker, _: worker == hello.worker)
             self.job.peak_workers = max(self.job.peak_workers, len(self.members.live(now)))
         logger.info("%s %s", hello.worker, "seeds the center" if seeds else "is back" if resume_info else "joined")
+        if seeds and resume_info and resume_info.version:
+            logger.warning(
+                "This is no new job: %s brings the weights and the progress of an earlier one, with %s exchange(s). "
+                "For a new job, give the center and every worker a new folder.",
+                hello.worker,
+                f"{resume_info.version:,}",
+            )
         start: m.Start = (
             "seed" if seeds else "adopt" if resume_info is None or self._has_fallen_behind(resume_info) else "keep"
         )
@@ -156,6 +182,30 @@ class Center:
             return m.encode(m.Reorder(names))
         return m.encode(m.Chunk(self.version, 1), bytes_of(self._values[self._span(look)]))
 
+    def _begin_pull(self, best: bool, now: float) -> Pull | m.Reply:
+        if self._seeder and self.members.is_live(self._seeder, now):
+            return m.Pending("the first worker is sending its weights")
+        if self._identity is None or not self.is_seeded:
+            return m.Rejected("the center has no model yet; it gets one from its first worker")
+        offer, job = m.Offer(self._identity.weights, self._identity.dtype, self.version), self.job
+        if best and (job is None or job.scores.best.center is None):
+            return m.Rejected("no center has been evaluated yet, so there is no best one; leave out --best")
+        if job is None:
+            return Pull(offer, self.freeze(), b"", now)
+        if job.template.is_expected(self.members.live(now)):
+            return m.Pending("a worker has yet to send the export's other files")
+        template, kept = job.template.whole or b"", job.scores.best
+        offer = msgspec.structs.replace(
+            offer,
+            step=kept.step if best else job.ledger.totals.steps,
+            metrics=kept.metrics if best else {},
+            template_size=len(template),
+            lacks_template=not template and steering.kind_of(job.plan) != "sampler",
+        )
+        return Pull(
+            offer, FrozenCenter(kept.center) if best and kept.center is not None else self.freeze(), template, now
+        )
+
     def _start_seeding(self, hello: m.Hello, now: float) -> None:
         try:
             self._values = torch.empty(hello.identity.size(), dtype=getattr(torch, hello.identity.dtype))
@@ -163,6 +213,7 @@ class Center:
             raise m.ProtocolError("the center has too little memory for this model") from None
         self.members.end_all("the center was seeded again by a worker with more progress")
         self._identity, self._seeded, self._references = hello.identity, 0, WeakValueDictionary()
+        self._frozen.clear()  # they keep the old values, which nothing moves any more
         self._origin, self._average = (hello.worker, time.time()), torch.empty(0)
         if hello.resume_info:
             self._job_id, self.version = hello.resume_info.job, hello.resume_info.version
@@ -228,6 +279,9 @@ class Center:
             return self._push(member, request, payload, now)
         if isinstance(request, m.Upload) and self.job:
             self.job.upload(member.name, request, payload, max_bytes=8 * self.limits.max_parameters)
+            return m.Ok()
+        if isinstance(request, m.UploadTemplate) and self.job:
+            self.job.edits += self.job.template.add(member, request, payload)
             return m.Ok()
         if isinstance(request, m.Diverged):
             if self.job:
@@ -327,13 +381,21 @@ class Center:
             gap = gap * member.share
             momentum.add_(gap, self._average[span], member.share)
             rate, norm = push.work.beta, math.sqrt(gap.dot(gap))
+        for frozen in self._frozen:
+            kept = frozen.read(span)
+            if member in frozen.finishing:
+                rule.move_center_(kept, gap, rate)
+                if not push.continues:
+                    frozen.finishing.remove(member)
         rule.move_center_(target, gap, rate)
+        member.is_mid_update, member.pushed_last = push.continues, now
         member.next_push += 1
         self._travelled += rate * norm
         self._largest_distance = max(self._largest_distance, push.distance)
         if span.stop == len(self._values):
             member.staleness, member.distance = max(0, self.version - push.fetched_version), push.distance
             member.exchanges += 1
+            member.pace.note_exchange(now)
             self.version = member.version_seen = self.version + 1
         return m.Ok()
 
@@ -343,6 +405,7 @@ class Center:
             member.report_number, member.pulse = report.number, report.pulse
             member.activity, member.steps_per_second = report.activity, report.steps_per_second
             member.rows_per_step, member.ranks = report.rows_per_step, report.ranks
+            member.pace.note_report(report, now)
             if job:  # first, so that an evaluation that outlasted the absence limit still counts
                 job.absorb(member.name, report, now)
             has_stepped, member.steps = report.steps > member.steps, report.steps
@@ -359,8 +422,17 @@ class Center:
             job.reclaim(lambda worker, patience: self.members.is_gone(worker, now, patience))
             leases, eval_task = job.work_for(member, report, live, self._values, now)
         rate = min(1e12, sum(other.speed for other in live if other.activity == "training"))
-        summary, evaluations = asdict(outcome) if outcome else None, job.evaluations_for(report) if job else []
-        return m.ReportReply(self._resume_info(), window, rate, leases, eval_task, summary, self.closing, evaluations)
+        summary = asdict(outcome) if outcome else None
+        reply = m.ReportReply(self._resume_info(), window, rate, leases, eval_task, summary, self.closing)
+        if job is None:
+            return reply
+        return msgspec.structs.replace(
+            reply,
+            evaluations=job.evaluations_for(report),
+            plan=job.plan if report.plan_revision != job.plan.revision else None,
+            wants_template=member in live and job.template.is_wanted_of(member, live),
+            retires=member.is_retiring and not job.is_owed_by(member.name),
+        )
 
     def _reset(self, member: Member, reason: str) -> m.Rejoin:
         logger.warning("%s restarts from the center: %s", member.name, reason)
@@ -380,6 +452,7 @@ class Center:
     def keep_watch(self, now: float) -> None:
         """Announce lost workers, and end a job whose workers are there but get nowhere."""
         self.members.announce_losses(now)
+        self._pulls.drop_abandoned(now)
         if not (present := self.members.present(now)):
             self._active_at = now  # workers may come back at any time
         elif self.job and self.is_seeded and (cause := self.job.stall(now, self._active_at, self.limits.stall)):
@@ -387,13 +460,15 @@ class Center:
             self.job.fail(f"the job makes no progress: {cause} (the stall limit). {states}", now)
 
     def describe(self, now: float) -> dict[str, Any]:
+        live = self.members.live(now)
         return {
             "seeded": self.is_seeded,
             "parameters": len(self._values),
             "exchanges": self.version,
             "uptime_seconds": round(now - self._started, 1),
-            "live_workers": len(self.members.live(now)),
-            "job": self.job.describe() if self.job else None,
+            "live_workers": len(live),
+            "snapshot_error": self.orders.snapshot_error,
+            "job": self.job.describe(sum(member.pace.rows_per_second for member in live)) if self.job else None,
             "workers": self.members.describe(now),
         }
 
@@ -412,7 +487,8 @@ class Center:
             "job": self.job.state_dict(now) if self.job else None,
         }
 
-    def load_state_dict(self, state: dict[str, Any], now: float) -> None:
+    def load_state_dict(self, state: dict[str, Any], now: float, *, resumes: bool = True) -> None:
+        """Unless it `resumes`, the job's records are left as they are."""
         self._identity = admission.from_snapshot(
             state["identity"], state["job"]["plan"]["config"] if state["job"] else ""
         )
@@ -424,7 +500,8 @@ class Center:
             # When all workers had to share the batch size, it was among the identity's settings.
             plan = {"batch_size": int(self._identity.settings.get("train.batch_size", 1))} | state["job"]["plan"]
             self.job = Job.from_state(state["job"] | {"plan": plan}, self._records, now)
-            self.job.begin()
+            if resumes:
+                self.job.begin()
 
 
 def _decode(payload: m.Buffer, like: Tensor, wire: Wire | None = None) -> tuple[Tensor, float]:

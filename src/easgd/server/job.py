@@ -28,6 +28,10 @@ from easgd.reporting.summary import Status, Summary
 from easgd.server.frozen import FrozenCenter
 from easgd.server.ledger import Ledger
 from easgd.server.members import Member
+from easgd.server.steering import BUDGETS, Changes
+from easgd.server.template import TemplateInbox
+from easgd.util.errors import UsageError
+from easgd.util.memory import bytes_of, tensor_of
 
 logger = logging.getLogger("easgd")
 
@@ -41,6 +45,8 @@ class Records(Protocol):
     """Where a job's results go. No method waits for a disk."""
 
     def begin(self, plan: Plan, resumed_at: int) -> None: ...
+
+    def note_change(self, plan: Plan, at: int, changes: Changes, reopens: bool) -> None: ...
 
     def add_points(self, run: str, step: int, scalars: dict[str, float]) -> None: ...
 
@@ -58,6 +64,9 @@ class Job:
         self._candidate: FrozenCenter | None = None
         """The center as it was when the evaluation in progress began."""
         self.bytes_received = self.peak_workers = 0
+        self.template = TemplateInbox()
+        self.edits = self.saved_edits = 0
+        """They count what must not wait for the next regular snapshot, such as the owner's orders."""
         self._candidate_at = Totals()
         self._candidate_is_last = False
         self._evaluated_at = trained.batches
@@ -87,8 +96,38 @@ class Job:
         plan = msgspec.structs.replace(plan, has_lazy_order=self.plan.has_lazy_order)
         if plan != self.plan and plan.batch_size == self.plan.batch_size:  # the ledger counts in those batches
             self.scores.plan = plan
-            self._ending, self._concluded = None, None
+            self._ending, self._concluded, self._is_told_to_end = None, None, False
             self.begin()
+
+    def steer(self, plan: Plan, changes: Changes) -> bool:
+        """Follow the owner's new plan, or raise UsageError. Returns whether that reopens a job that had ended."""
+        handed_out, reopens = self.ledger.next, self.has_ended
+        reached = f"epoch {handed_out / plan.per_epoch:.4g}"
+        if plan.batches_per_step:
+            reached += f" (step {math.ceil(handed_out / plan.batches_per_step):,})"
+        gives_more = any(key in changes for key in (*BUDGETS, "eval.patience")) and not self.ledger.is_complete(
+            plan.budget
+        )
+        if reopens and (not gives_more or plan.budget < handed_out):
+            raise UsageError(f"the job has ended at {reached}; to extend it, set a budget beyond that")
+        if plan.budget < handed_out:
+            raise UsageError(f"the job is already at {reached}; to end it now, use finish")
+        if gives_more and self._training_is_over():
+            self._ending = self._concluded = self._eval_task = self._candidate = None
+            self._is_told_to_end, self.scores.best.evaluations_since = False, 0
+        self.scores.plan, self.edits = plan, self.edits + 1
+        self._records.note_change(plan, self.ledger.totals.batches, changes, reopens)
+        return reopens
+
+    def end_now(self) -> None:
+        self._is_told_to_end, self.edits = True, self.edits + 1
+
+    @property
+    def has_ended(self) -> bool:
+        return self._concluded is not None
+
+    def is_owed_by(self, worker: str) -> bool:
+        return bool(self.ledger.held_by(worker) or self._eval_task_of(worker))
 
     @property
     def outcome(self) -> Summary | None:
@@ -157,9 +196,10 @@ class Job:
         if report.want and not self.ledger.has_data(self.plan.budget):
             stragglers = {other.name for other in live if other.holds_up(member)}
             self.ledger.reclaim(stragglers.__contains__)
-        if leases := self._leases_for(member.name, report, len(live)):
+        if leases := self._leases_for(member, report, len(live)):
             member.last_leased = now
-        is_fast = all(2 * member.speed >= other.speed for other in live)
+        staying = [other for other in live if not other.is_retiring]
+        is_fast = member in staying and all(2 * member.speed >= other.speed for other in staying)
         return leases, self._eval_task_for(member.name, center, is_fast)
 
     def _plot_workers(self, live: int) -> None:
@@ -168,11 +208,11 @@ class Job:
             self._records.add_points("center", at, {"center/live_workers": live})
             self._plotted = at, live
 
-    def _leases_for(self, worker: str, report: Report, workers: int) -> list[Lease]:
+    def _leases_for(self, member: Member, report: Report, workers: int) -> list[Lease]:
         """Leases that the worker has not seen yet, so that a lost reply loses none and a retry adds none."""
-        held = self.ledger.held_by(worker)
+        held = self.ledger.held_by(worker := member.name)
         unseen = [lease for lease in held if lease.ticket > report.newest_ticket]
-        if unseen or not report.want or len(held) >= MAX_LEASES or self._training_is_over():
+        if unseen or not report.want or member.is_retiring or len(held) >= MAX_LEASES or self._training_is_over():
             return unseen
         lease = self.ledger.lease(worker, next(self._tickets), report.want, self.plan.budget, workers)
         return [lease] if lease else []
@@ -211,8 +251,9 @@ class Job:
             bytes_sent=self.bytes_received,
         )
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, rows_per_second: float = 0.0) -> dict[str, Any]:
         totals, plan, outcome = self.ledger.totals, self.plan, self.outcome
+        rate = 0.0 if self._training_is_over() else rows_per_second
         return {
             "status": outcome.status if outcome else "running",
             "progress": min(1.0, totals.batches / plan.budget),
@@ -221,10 +262,13 @@ class Job:
             "steps": totals.steps,
             "samples": totals.samples,
             "best": self.scores.best.metrics,
+            "samples_per_second": rate,
+            "seconds_left": (plan.budget - totals.batches) * plan.batch_size / rate if rate else None,
+            "error": outcome and outcome.error,
         }
 
     def state_dict(self, now: float) -> dict[str, Any]:
-        outcome = self.outcome
+        outcome, template = self.outcome, self.template.whole
         return {
             "plan": msgspec.to_builtins(self.plan),
             "ledger": self.ledger.state_dict(),
@@ -235,6 +279,8 @@ class Job:
             "seconds": now - self._began,
             "bytes_received": self.bytes_received,
             "peak_workers": self.peak_workers,
+            "is_told_to_end": self._is_told_to_end,
+            "template": tensor_of(template) if template else None,
         }
 
     @classmethod
@@ -245,6 +291,9 @@ class Job:
         job.scores.best.load_state_dict(state["best"])
         job._evaluated_at, job._ending = state["evaluated_at"], state["ending"]
         job.bytes_received, job.peak_workers = state["bytes_received"], state["peak_workers"]
+        job._is_told_to_end = state.get("is_told_to_end", False)
+        if (template := state.get("template")) is not None:
+            job.template = TemplateInbox(bytes(bytes_of(template)))
         if state["summary"]:
             job._concluded = lambda: Summary(**state["summary"])
         return job

@@ -10,6 +10,7 @@ from typing import Any
 from easgd.protocol.messages import Report, Welcome
 from easgd.protocol.mirror import Mirror
 from easgd.protocol.reference import Reference
+from easgd.server.pace import Pace
 
 logger = logging.getLogger("easgd")
 
@@ -49,6 +50,12 @@ class Member:
     """Why the session is over."""
     next_push: int = 0
     """The sequence number of the first chunk not yet applied."""
+    is_mid_update: bool = False
+    pushed_last: float = 0.0
+    """When its last chunk arrived."""
+    offers_template: bool = False
+    is_retiring: bool = False
+    pace: Pace = field(default_factory=Pace)
     references: dict[object, Reference] = field(default_factory=dict)
     mirrors: dict[tuple[int, int], Mirror] = field(default_factory=dict)
     """By their chunks' ends. They are dropped when it goes, since each worker's are as large as the model."""
@@ -148,6 +155,7 @@ class Members:
     def add(self, member: Member, now: float) -> None:
         if former := self._members.pop(member.name, None):
             member.exchanges, member.resets, member.diverged_at = former.exchanges, former.resets, former.diverged_at
+            member.pace, member.is_retiring = former.pace, former.is_retiring and former.instance == member.instance
         self.hear(member, now)
         self._members[member.name] = member
         departed = [other for other in self._members.values() if not self.is_live(other, now)]
@@ -202,16 +210,20 @@ class Members:
                 member.mirrors, member.referenced_values = {}, 0
 
     def describe(self, now: float) -> list[dict[str, Any]]:
-        rows = []
+        rows, all_work = [], sum(member.pace.rows for member in self)
         for member in self._members.values():
             live = self.is_live(member, now)
             absent = "lost" if member.ended is None else "left" if member.ended == "left" else "reset"
             rows.append(
                 {
                     "id": member.name,
-                    "state": member.activity if live else absent,
+                    "state": ("retiring" if member.is_retiring else member.activity) if live else absent,
                     "ranks": member.ranks,
                     "steps_per_second": member.steps_per_second if live and member.activity == "training" else 0.0,
+                    "share": member.pace.rows / max(1, all_work),
+                    "period_seconds": member.pace.period if live else None,
+                    "link_bytes_per_second": (live and member.pace.link_bytes_per_second) or None,
+                    "waiting": member.pace.waiting if live else None,
                     "exchanges": member.exchanges,
                     "staleness": member.staleness,
                     "distance": member.distance,

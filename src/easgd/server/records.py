@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from easgd.protocol.messages import Plan
-from easgd.reporting.board import show_job, show_result
+from easgd.reporting.board import show_changes, show_job, show_result
 from easgd.reporting.curves import Curves
 from easgd.reporting.summary import Summary
+from easgd.server.steering import Changes
 from easgd.util.files import atomic_folder, write_text
 
 logger = logging.getLogger("easgd")
@@ -28,6 +29,12 @@ class FolderRecords:
         self._curves = Curves(self._folder / "tensorboard", resumed_at)
         self._in_background(write_text, self._folder / "config.yaml", plan.config)
         self._in_background(show_job, self._curves, plan.config, plan.metric)
+
+    def note_change(self, plan: Plan, at: int, changes: Changes, reopens: bool) -> None:
+        self._in_background(write_text, self._folder / "config.yaml", plan.config)
+        self._in_background(show_changes, Curves(self._folder / "tensorboard"), at, changes)
+        if reopens:  # or it would say that the job is over
+            self._in_background((self._folder / "summary.json").unlink, True)
 
     def add_points(self, run: str, step: int, scalars: dict[str, float]) -> None:
         self._in_background(self._curves.add, run, step, scalars)

@@ -3,12 +3,17 @@
 import logging
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from torch import Tensor
 
 from easgd.protocol import messages as m
 from easgd.reporting.summary import Summary
 from easgd.server.center import Center
+from easgd.server.frozen import FrozenCenter
 from easgd.server.members import Limits
 from easgd.server.records import FolderRecords
 from easgd.server.rounds import RETRY_SECONDS
@@ -18,6 +23,8 @@ from easgd.util.files import lock_folder
 logger = logging.getLogger("easgd")
 
 SNAPSHOT_SECONDS = 15.0
+FINISHING_SECONDS = 5.0
+"""How long a snapshot waits for the rest of an update that has partly arrived."""
 
 
 class Service:
@@ -34,7 +41,10 @@ class Service:
             self._center.load_state_dict(state, time.monotonic())
             logger.info("The center resumes from its snapshot, after %d exchanges", self._center.version)
             if self._center.job and self._center.job.outcome:
-                logger.info("The job in %s has already finished. A new one needs another folder.", folder)
+                logger.info(
+                    "The job in %s has already finished. easgd.control can extend it; a new one needs another folder.",
+                    folder,
+                )
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._keeper = threading.Thread(target=self._keep_house, name="easgd-snapshots", daemon=True)
         self._keeper.start()
@@ -66,6 +76,10 @@ class Service:
         with self._lock:
             return self._center.job.outcome if self._center.job else None
 
+    def describe(self) -> dict[str, Any]:
+        with self._lock:
+            return self._center.describe(time.monotonic())
+
     def expects_workers(self) -> bool:
         with self._lock:
             return self._center.members.may_return(time.monotonic())
@@ -85,24 +99,43 @@ class Service:
         return summary
 
     def _keep_house(self) -> None:
-        saved, saved_at = self._change_mark(), -self._snapshot_seconds
+        saved, saved_at, tried_edits = self._change_mark(), -self._snapshot_seconds, 0
         while not self._closed.wait(min(0.5, self._snapshot_seconds)):
             try:
                 with self._lock:
                     now, mark = time.monotonic(), self._change_mark()
                     self._center.keep_watch(now)
-                if mark != saved and now - saved_at >= self._snapshot_seconds:
-                    saved_at = now
+                    edits = self._center.job.edits if self._center.job else 0
+                if mark != saved and (now - saved_at >= self._snapshot_seconds or edits != tried_edits):
+                    saved_at, tried_edits = now, edits
                     saved = mark if self._snapshot() else saved
             except Exception as error:  # without this thread, the center would serve on and never be saved again
                 logger.warning("The center's housekeeping failed, and will be tried again: %r", error, exc_info=True)
 
     def _change_mark(self) -> object:
         center = self._center
-        return center.is_seeded, center.version, center.job and center.job.describe()
+        return center.is_seeded, center.version, center.job and (center.job.edits, center.job.describe())
 
     def _snapshot(self) -> bool:
-        # The ledger is read before the center is copied, so the copy holds every lease that it counts as done.
+        """The ledger and the weights are of one moment, so the weights hold every lease that counts as done."""
         with self._lock:
-            state = self._center.state_dict(time.monotonic())
-        return state is not None and self._snapshots.save(state)
+            if (state := self._center.state_dict(time.monotonic())) is None:
+                return False
+            frozen, job = self._center.freeze(), self._center.job
+            edits, size = job.edits if job else 0, self._center.size
+        deadline = time.monotonic() + FINISHING_SECONDS
+        while frozen.finishing and time.monotonic() < deadline and not self._closed.wait(0.02):
+            pass
+        is_saved = self._snapshots.save(state, self._chunks_of(frozen, size))
+        with self._lock:
+            self._center.orders.snapshot_error = self._snapshots.error
+            if job and is_saved:
+                job.saved_edits = edits
+        return is_saved
+
+    def _chunks_of(self, frozen: FrozenCenter, size: int) -> Iterator[Tensor]:
+        for start in range(0, size, m.CHUNK_VALUES):
+            with self._lock:
+                frozen.finishing.clear()
+                chunk = frozen.take(start)
+            yield chunk

@@ -23,7 +23,8 @@ from easgd.exchange.collective.group import RankGroup
 from easgd.training.islands import Place
 from easgd.training.launch import on_every_rank
 from easgd.util.errors import UsageError
-from easgd.util.files import DamagedFileError, atomic_file, load_tensors, save_tensors, sync_folder
+from easgd.util.files import atomic_file, sync_folder
+from easgd.util.tensor_files import DamagedFileError, load_tensors, save_tensors
 
 logger = logging.getLogger("easgd")
 

@@ -21,7 +21,7 @@ from easgd.server.members import Limits
 from easgd.training.history import ADDED_KEYS
 from easgd.util.checks import require
 from easgd.util.errors import UsageError
-from easgd.util.limits import BelowOne, Count, NotNegative, Positive, one_of
+from easgd.util.limits import BelowOne, Count, NotNegative, Positive, ScheduleName, Share, Warmup, one_of
 
 logger = logging.getLogger("easgd")
 
@@ -92,9 +92,9 @@ class OptimizerConfig:
 
 @dataclass
 class ScheduleConfig:
-    name: Annotated[str, one_of("constant", "linear", "cosine")]
-    warmup: Annotated[float, Meta(ge=0, lt=1, description="a share of the run, from 0 to below 1")]
-    floor: Annotated[float, Meta(ge=0, le=1, description="a share of the rate, from 0 to 1")]
+    name: ScheduleName
+    warmup: Warmup
+    floor: Share
 
 
 @dataclass

@@ -10,7 +10,7 @@ from easgd.exchange.collective.group import RankGroup
 from easgd.reporting.board import show_picture
 from easgd.reporting.curves import Curves
 from easgd.training.worker import Worker
-from easgd.util.files import save_tensors
+from easgd.util.tensor_files import save_tensors
 
 logger = logging.getLogger("easgd")
 

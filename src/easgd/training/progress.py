@@ -10,6 +10,7 @@ from tqdm import tqdm
 logger = logging.getLogger("easgd")
 
 LINE_SECONDS = 10.0
+SETBACK = 0.05
 
 
 class Progress:
@@ -19,11 +20,13 @@ class Progress:
         self._on_terminal = visible and sys.stdout.isatty()
         self._bar: tqdm[Never] | None = None
         self._first: tuple[float, float] | None = None
-        self._last_line = -LINE_SECONDS
+        self._highest, self._last_line = 0.0, -LINE_SECONDS
 
     def show(self, progress: float, step: int, loss: float, samples_per_second: float) -> None:
         now = time.monotonic()
-        began, progress_then = self._first = self._first or (now, progress)
+        if self._first is None or progress < self._highest - SETBACK:  # the job has been extended
+            self._first, self._highest = (now, progress), progress
+        (began, progress_then), self._highest = self._first, max(self._highest, progress)
         text = f"step {step:,}  loss {loss:.4f}  {samples_per_second:,.0f} samples/s"
         if progress > progress_then:
             text += f"  {tqdm.format_interval((now - began) * (1 - progress) / (progress - progress_then))} left"

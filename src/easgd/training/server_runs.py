@@ -10,7 +10,8 @@ from filelock import FileLock
 from easgd.exchange.client.connector import dial, identity_of, new_worker_id
 from easgd.exchange.client.thread import ClientThread
 from easgd.exchange.collective.group import RankGroup
-from easgd.protocol.links import GlooLink, LocalLink
+from easgd.protocol.gloo import GlooLink
+from easgd.protocol.links import LocalLink
 from easgd.protocol.messages import Frames
 from easgd.protocol.security import Address, Keys
 from easgd.reporting.summary import Summary
@@ -124,7 +125,10 @@ def run_dialling(worker: Worker, folder: Path, progress: Progress) -> int:
     if dist.is_initialized():
         dist.destroy_process_group()
     if summary and place.is_leader and worker.counts.steps == steps_before:
-        logger.warning("This center's job had no data left. A new job needs a center with another --dir.")
+        logger.warning("This center's job had no data left. easgd.control extends it; a new job needs another --dir.")
+    if summary is None and job.has_retired:
+        logger.info("%s has retired, as the job's owner asked. The same command joins again.", worker.name)
+        return 0
     if summary is None:
         logger.info("%s has left the job. Run the same command to join it again.", worker.name)
     elif summary.succeeded:

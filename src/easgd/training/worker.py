@@ -234,11 +234,12 @@ class Worker:
         about = {"step": self.counts.steps, "identity": self.identity(), "settings": self.config.result_settings()}
         return portable(state | {"center": center, "has_lazy_order": self.stream.is_lazy} | about, self.place.is_leader)
 
-    def load_state_dict(self, state: dict[str, Any], *, own: bool) -> None:
+    def load_state_dict(self, state: dict[str, Any], *, own: bool, set_elsewhere: Sequence[str] = ()) -> None:
         """Resume from this worker's own state, or start from the center in another worker's."""
-        # The settings in force are the command's, not the checkpoint's.
+        # The settings in force are the command's, not the checkpoint's, except for those that a center's job sets.
         for key, value in self.config.result_settings().items():
-            if (earlier := (self.config.added_keys() | state["settings"]).get(key, value)) != value:
+            earlier = (self.config.added_keys() | state["settings"]).get(key, value)
+            if earlier != value and key not in set_elsewhere:
                 logger.warning("%s is %s from here on; up to step %d it was %s", key, value, state["step"], earlier)
         optimizer = state["optimizer"] | {"param_groups": self.local.state_dict()["param_groups"]}
         if not own:

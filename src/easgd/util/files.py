@@ -3,21 +3,15 @@
 import ctypes
 import os
 import shutil
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
-import torch
 from filelock import FileLock, Timeout
 
 from easgd.util.errors import UsageError
-
-
-class DamagedFileError(Exception):
-    pass
 
 
 @contextmanager
@@ -87,34 +81,6 @@ def write_json(path: Path, value: Any) -> None:
     """JSON has no NaN or infinity, so they become null."""
     encoded = msgspec.json.encode(value, enc_hook=lambda numpy_scalar: numpy_scalar.item())
     write_text(path, msgspec.json.format(encoded, indent=2).decode() + "\n")
-
-
-def save_tensors(path: Path, state: dict[str, Any]) -> None:
-    """Raises OSError when the disk fails."""
-    try:
-        with atomic_file(path) as file:
-            torch.save(state, file)
-    except RuntimeError as error:  # how torch reports a write that fell short
-        raise OSError(str(error.__context__ or error).splitlines()[0]) from error
-
-
-def load_tensors(path: Path, newest_format: int) -> dict[str, Any]:
-    """Load a versioned dict without running any of its code. `torch.load` alone checks no checksum."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if record := archive.testzip():
-                raise ValueError(f"the checksum of {record} is wrong")
-        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        version = int(state["format_version"])
-    except (PermissionError, MemoryError):
-        raise
-    except Exception as error:  # a damaged archive can fail in any of the layers that read it
-        raise DamagedFileError(
-            f"{path} is damaged ({str(error).splitlines()[0] if str(error) else error!r})"
-        ) from error
-    if version > newest_format:
-        raise UsageError(f"{path} has format {version}, and this release reads up to {newest_format}; upgrade easgd")
-    return state
 
 
 def lock_folder(folder: Path, owner: str, wait: float) -> FileLock:

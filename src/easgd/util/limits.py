@@ -23,6 +23,19 @@ def one_of(*choices: str) -> Meta:
     return Meta(pattern=rf"\A({'|'.join(choices)})\Z", description=f"one of {', '.join(choices)}")
 
 
+ScheduleName = Annotated[str, one_of("constant", "linear", "cosine")]
+Warmup = Annotated[float, Meta(ge=0, lt=1, description="a share of the run, from 0 to below 1")]
+Share = Annotated[float, Meta(ge=0, le=1, description="a share of the rate, from 0 to 1")]
+
+
+def parse_value(key: str, text: str, hint: Any) -> Any:
+    """A setting as it is typed on a command line."""
+    try:
+        return msgspec.convert(text, hint, strict=False)
+    except msgspec.ValidationError:
+        raise UsageError(f"{key}={text} must be {_description(hint)}") from None
+
+
 def check_limits(schema: Any, values: dict[str, Any], prefix: str) -> None:
     """`values` already have the types of the dataclass `schema`. A field with no described limit is left alone."""
     for name, hint in get_type_hints(schema, include_extras=True).items():

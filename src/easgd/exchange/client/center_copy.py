@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from easgd.core.codec import Wire
 from easgd.core.fragments import Fragment
+from easgd.core.wire import Wire
 from easgd.exchange.client.session import Session
 from easgd.exchange.client.store import Store
 from easgd.exchange.client.transfers import Call, Target, chunks, load

@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 import msgspec
 from torch import Tensor
 
-from easgd.core.constants import Fingerprint, architecture_of
+from easgd.core.constants import architecture_of
+from easgd.core.fingerprint import Fingerprint
 from easgd.core.layout import Layout, some_values
 from easgd.core.rule import Coupling
 from easgd.core.staging import CPU
@@ -30,6 +31,7 @@ from easgd.protocol.zmq_link import ZmqLink
 from easgd.util.checks import require
 from easgd.util.errors import UsageError
 from easgd.util.memory import digest_all
+from easgd.util.ticker import Ticker
 
 logger = logging.getLogger("easgd")
 
@@ -144,7 +146,10 @@ class AddressConnector:
                     logger.warning("%s is still being seeded. In its place, this is this worker's own.", name)
                 return None
             views = layout.views(center := layout.empty())
+            ticker = Ticker()
             for span in chunks(layout.size):
+                if connection:
+                    ticker.show("Fetching the center", span.start / layout.size, connection.link.bytes_moved)
                 reply, payload = island.decide(doing, partial(ask, m.Look(span.start)))
                 if not isinstance(reply, m.Chunk):
                     return None

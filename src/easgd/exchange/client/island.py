@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from easgd.core.codec import Codec, OffsetVector, Wire
+from easgd.core.codec import Codec, OffsetVector
 from easgd.core.flow import WIRES
 from easgd.core.fragments import Fragment
 from easgd.core.staging import CPU
+from easgd.core.wire import Wire
 from easgd.exchange.base import ExchangeContext, Parts, Restart, Round, Update
 from easgd.exchange.client.exchange import Download, ServerExchange
 from easgd.exchange.client.island_store import IslandDownload, IslandStore, StripeServer

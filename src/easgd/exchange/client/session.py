@@ -42,6 +42,8 @@ class Session:
         self.window = 1
         """How many whole chunks may be in flight."""
         self.steps_per_second, self.ranks = 0.0, 1
+        self.waited, self.link_bytes_per_second = 0.0, 0
+        self.offers_template = False
         self._state: Literal["joining", "seeding", "member"] = "joining"
         self._lock = threading.RLock()
         self._instance, self._report_numbers, self._push_numbers = uuid.uuid4().hex, count(), count()
@@ -95,7 +97,7 @@ class Session:
                 self.leases.begin_session(self.number)
 
     def hello(self, identity: m.Identity) -> m.Hello:
-        return m.Hello(*self.sender, identity, self.plan, self.resume_info())
+        return m.Hello(*self.sender, identity, self.plan, self.resume_info(), self.offers_template)
 
     def note_welcome(self, welcome: m.Welcome) -> None:
         known = self._resume_info
@@ -114,6 +116,19 @@ class Session:
             self.note_member(welcome)
 
     def _say_whose_weights(self, welcome: m.Welcome) -> None:
+        past, folder_help = self._resume_info, "To start afresh, give this worker a new folder"
+        if past and not self._has_been_welcomed and welcome.start == "seed":
+            return logger.warning(
+                "%s has no job, so %s gives it the weights and the progress of the earlier one that it has saved "
+                "(%s steps). %s, and the center too.",
+                *(self._center_name, self.worker, f"{past.trained.steps:,}", folder_help),
+            )
+        if past and not self._has_been_welcomed and past.job != welcome.resume_info.job:
+            logger.warning(
+                "%s has resumed what it saved in another job. It takes this job's weights and progress, but keeps its "
+                "optimizer's state and its own count of steps. %s.",
+                *(self.worker, folder_help),
+            )
         if welcome.start == "seed":
             return logger.info("%s gives its weights to %s, which has none", self.worker, self._center_name)
         exchanges, origin = welcome.resume_info.version, welcome.origin
@@ -141,6 +156,8 @@ class Session:
             if self._state == "joining":
                 return None
             fields = self.leases.compose() if self.leases else {}
+            fields |= {"waited": round(self.waited, 2), "link_bytes_per_second": self.link_bytes_per_second}
+            fields["plan_revision"] = self.plan.revision if self.plan else 0
             has_waited, self._has_waited = self._has_waited, False
             numbers = next(self._report_numbers), self._pulse, self._steps, self.steps_per_second
             return m.Report(self.sender, *numbers, waits_for_link=has_waited, ranks=self.ranks, **fields)
@@ -149,7 +166,7 @@ class Session:
         with self._lock:
             if report.sender != self.sender:
                 return
-            self.window = reply.window
+            self.window, self.plan = reply.window, reply.plan or self.plan
             self.note_version(reply.resume_info.version)
             if self._state == "member" and (report.steps != self._reported_steps or report.waits_for_link):
                 self._resume_info, self._active_at = reply.resume_info, time.time()

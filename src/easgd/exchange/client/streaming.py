@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
-from easgd.core.codec import BITS, Codec, Wire
+from easgd.core.codec import Codec
 from easgd.core.flow import WIRES
 from easgd.core.fragments import Fragment
 from easgd.core.rule import Rates
+from easgd.core.wire import BITS, Wire
 from easgd.exchange.base import ExchangeContext, Update
 from easgd.exchange.client.center_copy import MirroredCopy
 from easgd.exchange.client.exchange import ServerExchange

@@ -15,12 +15,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from easgd.exchange.client.heartbeat import Heartbeat
+from easgd.exchange.client.meter import LinkMeter
 from easgd.exchange.client.session import Session
 from easgd.exchange.client.transfers import Call, Delivery, Transfer
 from easgd.protocol import messages as m
 from easgd.protocol.connection import RETRY_SECONDS, Connection
 from easgd.protocol.links import Link, LinkDownError
 from easgd.util.errors import ExchangeError
+from easgd.util.ticker import Ticker
 
 logger = logging.getLogger("easgd")
 
@@ -44,6 +46,7 @@ class _Started:
     """Those still to be sent."""
     awaited: deque[Call]
     began: float = 0.0
+    moved: int = 0
     first_reply: Any = None
     last_reply: Any = None
 
@@ -56,6 +59,7 @@ class ClientThread:
         self.session = Session(worker, transfers.name)
         self.failure: Exception | None = None
         self._connection = Connection(transfers, worker, timeout, self._note_outage)
+        self._meter, self._model_size, self._is_awaited = LinkMeter(transfers, worker), 1, False
         self._queued: deque[Transfer] = deque()
         self._started: deque[_Started] = deque()
         self._changed = threading.Condition()
@@ -75,7 +79,7 @@ class ClientThread:
     def join(self, identity: m.Identity, seed: Callable[[], Iterator[Call]]) -> None:
         """Transfers submitted from now on follow the join. `seed` gives a center that has none its weights."""
         with self._changed:
-            self._identity, self._seed = identity, seed
+            self._identity, self._seed, self._model_size = identity, seed, max(1, identity.size())
             self._changed.notify()
 
     def submit(self, calls: Callable[[], Iterator[Call]], session: int | None = None) -> Future[Delivery | None]:
@@ -91,8 +95,11 @@ class ClientThread:
     def wait(self, future: Future[Any], *, patiently: bool = True) -> bool:
         """For the training thread. Unless `patiently`, it gives up once the center is unresponsive."""
         while not future.done() and (patiently or self.is_responsive()):
+            self._is_awaited, began = True, time.monotonic()
             if wait([future], timeout=0.02).not_done:
                 self.session.note_alive(waits_for_link=True)
+            self.session.waited += time.monotonic() - began
+        self._is_awaited = False
         return future.done()
 
     def is_responsive(self) -> bool:
@@ -129,6 +136,8 @@ class ClientThread:
                 if not self._has_joined and not self._join_first():
                     continue
                 self._send_what_fits()
+                if self._started and self._started[0].awaited and not self._connection.is_down:
+                    self._meter.watch(self._started[0].awaited[0], self._model_size, self._is_awaited)
                 if self._started and (answer := self._connection.receive(POLL_SECONDS)):
                     self._absorb(*answer)
         except m.ProtocolError as error:
@@ -196,6 +205,7 @@ class ClientThread:
         if not isinstance(reply, (call := oldest.awaited.popleft()).expects):
             raise m.ProtocolError(f"it answered with {type(reply).__name__} out of turn")
         call.on_reply(reply, payload)
+        oldest.moved += len(call.payload) + len(payload)
         oldest.first_reply, oldest.last_reply = oldest.first_reply or reply, reply
         return self._deliver_completed()
 
@@ -208,6 +218,8 @@ class ClientThread:
                 self.session.number, done.first_reply, done.last_reply, now - began, now - max(began, self._idle_since)
             )
             self._idle_since = now
+            self._meter.note_transfer(done.moved, delivery.seconds)
+            self.session.link_bytes_per_second = self._meter.bytes_per_second
             _settle(done.transfer.future.set_result, delivery)
 
     def _join(self, reason: str | None) -> None:
@@ -218,7 +230,7 @@ class ClientThread:
         with self._changed:  # back in the queue, where each starts again or is found void
             self._queued.extendleft(started.transfer for started in reversed(self._started))
             self._started.clear()
-        seeded, moved_at = -1, 0.0
+        seeded, moved_at, ticker = -1, 0.0, Ticker()
         while not isinstance(welcome := self._connection.call(session.hello(self._identity))[0], m.Welcome):
             if isinstance(welcome, m.Reorder):
                 raise OtherOrderError(self.name, welcome.names)
@@ -230,6 +242,7 @@ class ClientThread:
                 raise ExchangeError(
                     f"another worker is seeding {self.name}, and has sent nothing for {self._timeout:g} s"
                 )
+            ticker.show(f"{session.worker} waits while another worker seeds the center", seeded / self._model_size)
             time.sleep(RETRY_SECONDS)
         session.note_welcome(welcome)
         self.report_soon()

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from easgd.core.codec import BITS, Codec, Wire
+from easgd.core.codec import Codec
 from easgd.core.fragments import tiles
+from easgd.core.wire import BITS, Wire
 from easgd.exchange.client.session import Session
 from easgd.protocol import messages as m
 from easgd.util.errors import UsageError
@@ -27,6 +28,8 @@ class Call:
     """How many it moves, in either direction."""
     expects: type[m.Reply] = m.Ok
     on_reply: Callable[[Any, m.Buffer], None] = lambda reply, payload: None
+    reached: float | None = None
+    """The share of its transfer that lies before it, unless its offset in the model tells."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,9 @@ def push(
     for span in chunks(size):
         values, wire = span.stop - span.start, codec.wire if codec else None
         sequence, offset = session.next_push(), start + span.start
-        request = m.Push(session.sender, sequence, offset, rate, version, distance, wire, values, work)
+        request = m.Push(
+            session.sender, sequence, offset, rate, version, distance, wire, values, work, span.stop < size
+        )
         yield Call(request, payload_of(span), load(values, wire))
 
 
@@ -105,11 +110,21 @@ def _store_exact(into: Target, span: slice, reply: m.Chunk, payload: m.Buffer) -
 
 
 def upload(session: Session, ticket: int, folder: Path) -> Iterator[Call]:
-    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    sent, total = 0, max(1, sum(path.stat().st_size for path in paths))
+    for path in paths:
         name = path.relative_to(folder).as_posix()
         if not re.fullmatch(m.FILE_PATTERN, name):
             raise UsageError(f"the task exported {name!r}; a center takes only letters, digits and ._- in a name")
         with path.open("rb") as file:
             for offset in range(0, max(1, path.stat().st_size), m.CHUNK_VALUES):
                 data = file.read(m.CHUNK_VALUES)
-                yield Call(m.Upload(session.sender, ticket, name, offset), data, len(data) // 4)
+                yield Call(m.Upload(session.sender, ticket, name, offset), data, len(data) // 4, reached=sent / total)
+                sent += len(data)
+
+
+def upload_template(session: Session, template: bytes) -> Iterator[Call]:
+    size = max(1, len(template))
+    for offset in range(0, size, m.CHUNK_VALUES):
+        data = template[offset : offset + m.CHUNK_VALUES]
+        yield Call(m.UploadTemplate(session.sender, offset, len(template)), data, len(data) // 4, reached=offset / size)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from easgd.core import sharding
-from easgd.core.constants import Fingerprint, compare_constants, is_counter
+from easgd.core.constants import compare_constants, is_counter
+from easgd.core.fingerprint import Fingerprint
 from easgd.core.identity import identity_difference
 from easgd.core.manifest import Manifest, describe_difference, have_names, manifest_of, names_in
 from easgd.core.period import Pace

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from easgd.core.constants import Fingerprint
+from easgd.core.fingerprint import Fingerprint
 from easgd.core.layout import Layout
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, ExchangeOptions

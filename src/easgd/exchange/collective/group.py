@@ -15,6 +15,7 @@ from easgd.core.fragments import tiles
 from easgd.core.staging import wait_for
 from easgd.util.errors import ExchangeError, UsageError
 from easgd.util.memory import bytes_of, tensor_of
+from easgd.util.ticker import Ticker
 
 # NCCL's watchdog ends the process at its own deadline, so that comes after ours, which raises an error.
 WATCHDOG_MARGIN_SECONDS = 120.0
@@ -169,7 +170,9 @@ class RankGroup:
             return
         whole = tensor.detach().contiguous()
         data = whole.view(-1).view(torch.uint8)
+        ticker = Ticker()
         for tile in tiles(len(data), BROADCAST_BYTES):
+            ticker.show(f"Sharing rank {source}'s weights", tile.start / len(data), tile.start)
             staged = data[tile].to(self._device)
             with self.failures("sharing weights"):
                 dist.broadcast(staged, None, self._group, group_src=source)

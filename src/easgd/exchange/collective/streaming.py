@@ -10,9 +10,10 @@ from contextlib import suppress
 
 from torch import Tensor
 
-from easgd.core.codec import BITS, Codec, Wire
+from easgd.core.codec import Codec
 from easgd.core.flow import WIRES
 from easgd.core.fragments import Fragment
+from easgd.core.wire import BITS, Wire
 from easgd.exchange.base import Update
 from easgd.exchange.collective.allreduce import AllReduceExchange
 from easgd.exchange.collective.reducers import (

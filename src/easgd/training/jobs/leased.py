@@ -16,7 +16,7 @@ from easgd.exchange.client.connector import ThreadConnector
 from easgd.exchange.client.thread import ClientThread
 from easgd.leasing.dispatcher import Assignment
 from easgd.leasing.exports import has_frozen_weights
-from easgd.leasing.share import Hooks, JobShare
+from easgd.leasing.share import Hooks, JobShare, say_what_differs
 from easgd.protocol import messages as m
 from easgd.reporting.summary import Summary
 from easgd.tasks import Split
@@ -51,18 +51,24 @@ class LeasedJob:
         self._island = worker.controls.options.island
         membership = {}
         if resumed := self._checkpoints.resume(worker.identity()):
-            worker.load_state_dict(resumed.state, own=True)
+            worker.load_state_dict(
+                resumed.state, own=True, set_elsewhere=JOB_SETTINGS if config.exchange.address else ()
+            )
             membership = resumed.state.get("membership", {})
             worker.stream.resize(membership.get("batch_size", resumed.state["settings"]["train.batch_size"]))
             logger.info("%s resumes at its step %d", worker.name, worker.counts.steps)
-        hooks, sizes = Hooks(self._follow, worker.stream.rows, self._evaluate), config.train
+        hooks, sizes = Hooks(self._follow, worker.stream.rows, self._evaluate, self._export), config.train
         self._share = JobShare(
             worker.controls, client, proposed_plan(worker), hooks, sizes.batch_size, worker.batches_per_step
         )
         worker.states.register("membership", self._share)
         if membership:
             self._share.load_state_dict(membership)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._has_joined = time.monotonic(), False
+
+    @property
+    def has_retired(self) -> bool:
+        return self._share.retires
 
     @property
     def wait_seconds(self) -> float:
@@ -70,6 +76,8 @@ class LeasedJob:
 
     def join(self) -> None:
         self._worker.controls.join()
+        self._share.follow_plan()
+        self._has_joined = True
 
     def run(self, stop: StopRequest) -> Summary | None:
         """The job's summary, or None if this worker was stopped before the end."""
@@ -86,7 +94,7 @@ class LeasedJob:
         if summary := self._share.summary:
             self._save(is_final=True)
             return summary
-        if self._client:
+        if self._client and not self.has_retired:  # after a signal, there is little time
             self._client.give_up_after(LEAVE_SECONDS)
         if self._island.decide("leaving", lambda: self._client and self._client.is_responsive()):
             with suppress(ExchangeError, DivergedError):
@@ -121,10 +129,9 @@ class LeasedJob:
         return self._share.record(figures)
 
     def _follow(self, plan: m.Plan) -> None:
-        config, own = self._worker.config, self._share.plan
-        for key in JOB_SETTINGS:
-            if (value := plan.settings.get(key, own.settings[key])) != own.settings[key]:
-                logger.warning("%s=%s is ignored: the job's is %s", key, own.settings[key], value)
+        config = self._worker.config
+        for key, value in say_what_differs(self._share.plan, plan, self._has_joined).items():
+            if key in JOB_SETTINGS:
                 section, _, name = key.rpartition(".")
                 setattr(getattr(config, section) if section else config, name, json.loads(value))
         self._worker.stream.resize(plan.batch_size)
@@ -137,6 +144,9 @@ class LeasedJob:
         if export_to:
             worker.export(center, export_to, totals)
         return worker.metrics(totals, size) if size else {}
+
+    def _export(self, center: Tensor, folder: Path) -> None:
+        self._worker.export(center, folder, {})
 
     def _save(self, is_final: bool = False) -> bool:
         """It holds this worker's copy of the center. The last one beside a hosted center holds the center itself."""

@@ -17,6 +17,10 @@ JOB_SETTINGS = (
     "schedule.name",
     "schedule.warmup",
     "schedule.floor",
+    "eval.every_epochs",
+    "eval.patience",
+    "eval.metric",
+    "eval.goal",
 )
 SHORT_JOB_EVALUATIONS = 10
 
@@ -26,6 +30,7 @@ def proposed_plan(worker: Worker) -> m.Plan:
     budget, evaluate_every = budget_of(worker), stream.count(config.eval.every_epochs)
     if (config.train.steps or config.train.tokens) and evaluate_every >= budget:  # a small part of a large corpus
         evaluate_every = math.ceil(budget / SHORT_JOB_EVALUATIONS)
+    tokens_per_epoch = worker.task.size("train") * (worker.task.tokens_per_row() or 0)
     return m.Plan(
         budget=budget,
         per_epoch=stream.per_epoch,
@@ -38,6 +43,8 @@ def proposed_plan(worker: Worker) -> m.Plan:
         untrained_loss=worker.untrained_loss,
         has_lazy_order=stream.is_lazy,
         batch_size=stream.batch_size,
+        batches_per_step=worker.batches_per_step * config.train.batch_size / stream.batch_size,
+        batches_per_token=stream.per_epoch / tokens_per_epoch if tokens_per_epoch else 0.0,
     )
 
 
