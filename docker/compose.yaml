@@ -61,7 +61,7 @@ services:
     secrets: [token]
     healthcheck:
       <<: *health
-      test: [CMD, python, -c, "import socket; socket.create_connection(('127.0.0.1', 29600), 3)"]
+      test: [CMD, easgd, status, "127.0.0.1:29600", --timeout, "3"]
 
   # It listens on no port, and exits when a wait passes its deadline. So it needs no health check.
   worker: &worker

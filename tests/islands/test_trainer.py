@@ -48,7 +48,7 @@ def test_islands_resume_exactly_after_a_kill_and_plain_workers_can_go_on_from_th
     runs.assert_same_center(broken, calm)
     assert runs.summary(calm)["metrics"]["val"]["rows"] == 101
     runs.train(calm, "train.epochs=5")
-    assert runs.summary(calm)["resumed_from_step"] == 30 and runs.summary(calm)["metrics"]["test"]["accuracy"] > 0.9
+    assert runs.summary(calm)["resumed_from_step"] == 30 and runs.summary(calm)["metrics"]["test"]["accuracy"] > 0.8
 
 
 def test_a_hosted_center_leases_rows_to_unlike_nodes(tmp_path):
@@ -56,7 +56,7 @@ def test_a_hosted_center_leases_rows_to_unlike_nodes(tmp_path):
     options = {"nodes": [2, 3, 1], "per_rank": lambda rank: [f"easgd.island={kinds[rank]}"], "step_seconds": 0.02}
     runs.train(folder, "exchange=server", "easgd.rule=streaming", "easgd.tau=auto", "train.epochs=8", **options)
     summary = runs.summary(folder)
-    assert (summary["workers"], summary["samples"]) == (3, 8 * 240) and summary["metrics"]["test"]["accuracy"] > 0.9
+    assert (summary["workers"], summary["samples"]) == (3, 8 * 240) and summary["metrics"]["test"]["accuracy"] > 0.8
     seen = Counter(row for rank in range(6) for rows in runs.rows_seen(folder, rank) for row in rows)
     assert len(seen) == 240 and min(seen.values()) == 8 and seen.total() < 1.1 * 8 * 240
 

@@ -25,7 +25,7 @@ DEADLINE = int(os.environ.get("EASGD_TEST_DEADLINE", 200))
 context = multiprocessing.get_context("forkserver")
 HUGGING_FACE = ["easgd.hf", "peft", "transformers.models.llama.modeling_llama"]  # passed over where not installed
 context.set_forkserver_preload(
-    ["torch._dynamo", "easgd.train", "easgd.center", "easgd.status", "pytest", "torch.distributed.fsdp", *HUGGING_FACE]
+    ["torch._dynamo", "easgd.train", "easgd.center", "easgd.pull", "pytest", "torch.distributed.fsdp", *HUGGING_FACE]
 )
 started = []
 
