@@ -28,6 +28,7 @@ from torch import Tensor
 from easgd.cli import owner
 from easgd.cli.command import exit_code, new_parser
 from easgd.cli.console import log_to_console
+from easgd.core.layout import variances_among
 from easgd.core.manifest import split
 from easgd.leasing import template
 from easgd.protocol import messages as m
@@ -112,6 +113,7 @@ def check_output(output: Path) -> None:
 def write(pulled: Pulled, best: bool, output: Path) -> None:
     offer, lacking = pulled.offer, []
     weights = dict(zip((name for name, _ in offer.weights), split(pulled.center, offer.weights), strict=True))
+    weights |= {name: weights[name].clamp(min=0) for name in variances_among(weights)}
     check_output(output)
     with atomic_folder(output) as folder:
         if pulled.template:

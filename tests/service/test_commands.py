@@ -90,7 +90,9 @@ def test_a_slow_join_shows_its_progress_and_a_plain_loops_pull_has_its_weights_b
     center, model = Center(tmp_path / "center"), torch.nn.Linear(300, 300)
     assert "no model yet" in run("pull", center.address, "--output", tmp_path / "model", code=2)
     with Proxy(center, bytes_per_second=500_000) as proxy, caplog.at_level(logging.WARNING, "easgd"):
-        optimizer = easgd.ElasticOptimizer(torch.optim.SGD(model.parameters()), model=model, server=proxy.address)
+        optimizer = easgd.ElasticOptimizer(
+            torch.optim.SGD(model.parameters()), tau=4, model=model, server=proxy.address
+        )
         optimizer.step()
         optimizer.finish()
     assert re.search(r"is sending the center its first weights: \d+%, [\d.]+ MB at", caplog.text)

@@ -137,7 +137,8 @@ def unlike_workers():
 
 def test_the_status_gives_time_left_and_each_workers_share_period_link_and_waiting():
     found = unlike_workers().ask(m.StatusRequest()).status
-    assert "40.0 samples/s, about 0:04:10 left" in (text := status.render(found))
+    text = status.render(found)
+    assert "40.0 samples/s, about 0:04:10 left" in text
     fast, slow = (line.split()[4:] for line in text.splitlines()[-2:])
     assert fast[:5] == ["75%", "2.0", "s", "20.0", "0%"] and slow[:4] == ["25%", "-", "-", "25%"]
     status.check_health(found, min_workers=2)

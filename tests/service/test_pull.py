@@ -1,6 +1,7 @@
 """A pull is the center of one moment, and a whole export."""
 
 import json
+import shutil
 import time
 
 import pytest
@@ -99,8 +100,9 @@ def test_a_snapshot_is_of_one_moment_too(tmp_path, monkeypatch):
 
 
 def test_a_snapshot_of_the_first_release_gives_its_weights(tmp_path):
-    (old,) = (TESTS / "fixtures" / "format-1").rglob("snapshots/last.pt")
-    center, _ = stopped.read_center(old.parents[1])
+    (tmp_path / "snapshots").mkdir()
+    old = shutil.copy(TESTS / "fixtures" / "format-1" / "snapshot.pt", tmp_path / "snapshots" / "last.pt")
+    center, _ = stopped.read_center(tmp_path)
     pull.write(download(lambda frames: center.handle(frames, 0)), False, tmp_path / "model")
     torch.testing.assert_close(load_file(tmp_path / "model" / "model.safetensors"), torch.load(old)["center"])
 
@@ -132,6 +134,12 @@ def test_a_filled_template_is_the_export_of_those_weights_without_the_files_that
 
 def test_an_export_that_transforms_its_weights_gives_no_template(tmp_path):
     assert template_of(tmp_path, transposes=True) == b""
+
+
+def test_a_variance_that_the_center_took_below_zero_is_pulled_as_zero(tmp_path):
+    offer = m.Offer([("norm.weight", [1]), ("norm.running_var", [1])], "float32", 5)
+    pull.write(pull.Pulled(offer, -torch.ones(2), b""), False, tmp_path / "model")
+    assert load_file(tmp_path / "model" / "model.safetensors") == {"norm.weight": -1, "norm.running_var": 0}
 
 
 def test_only_an_earlier_pull_is_replaced(tmp_path, monkeypatch):

@@ -51,6 +51,11 @@ def other_tensors(model: nn.Module | None, known: Iterable[Tensor]) -> Iterator[
                 yield plain_name(name), tensor
 
 
+def variances_among(names: Iterable[str]) -> list[str]:
+    """A center that overshoots the workers' mean, or a delayed pull, can take these below zero."""
+    return [name for name in names if name.endswith("running_var")]
+
+
 def buffer_slots(model: nn.Module | None) -> Iterator[tuple[str, nn.Module, str]]:
     """Each buffer's name, and the module and attribute that hold it. The tensor there may be replaced at any time."""
     for path, module in model.named_modules() if model is not None else ():
@@ -132,7 +137,7 @@ class Layout:
         self.tensors, self.manifest = list(self.named.values()), manifest_of(self.named)
         self._shapes = [tensor.shape for tensor in self.tensors]
         self._offsets = [0, *accumulate(tensor.numel() for tensor in self.tensors)]
-        self._variances = [name for name in self.named if name.endswith("running_var")]
+        self._variances = variances_among(self.named)
         self.size = self._offsets[-1]
         self._rows = [sharding.rows_held(t) if sharding.is_sharded(t) else None for t in self.tensors]
         self._held = manifest_of({name: sharding.local(tensor) for name, tensor in self.named.items()})
@@ -249,7 +254,6 @@ class Layout:
             self.write_(flat, start, tensors)
 
     def clamp_variances(self) -> None:
-        """A center that overshoots the workers' mean, or a delayed pull, can take one below zero."""
         for name in self._variances:
             self.named[name].detach().clamp_(min=0)
 

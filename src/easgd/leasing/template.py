@@ -37,8 +37,8 @@ class Slots(msgspec.Struct):
 
 
 def fill_with_probe_(flat: Tensor, seed: int) -> Tensor:
-    """Every floating-point type holds these values exactly, so they survive a cast."""
-    return flat.random_(-127, 128, generator=torch.Generator().manual_seed(seed)).div_(128)
+    """These values survive a cast to 16 bits, and being positive, the clamp on variances."""
+    return flat.random_(1, 256, generator=torch.Generator().manual_seed(seed)).div_(256)
 
 
 def make(exports: tuple[Path, Path], probes: tuple[Path, Path]) -> bytes:
