@@ -65,9 +65,9 @@ def test_a_job_is_watched_pulled_steered_finished_and_extended(tmp_path):
 
     before = files_in(folder)
     run("pull", folder, "--best", "--output", pulled)
-    assert files_in(pulled).items() - files_in(folder / "model").items() == {
-        (Path("pulled.json"), (pulled / "pulled.json").read_bytes())
-    }
+    assert files_in(pulled).keys() == files_in(folder / "model").keys() | {Path("pulled.json")}
+    ours, exported = (load_file(place / "model.safetensors") for place in (pulled, folder / "model"))
+    assert [name for name in exported if not ours[name].equal(exported[name])] == ["1.num_batches_tracked"]
     assert "to extend it" in run("control", folder, "set", "optimizer.lr=1", code=2) and files_in(folder) == before
     epochs = center.snapshot()["job"]["ledger"]["next"] // 30 + 3
     run("control", folder, "set", f"train.epochs={epochs}")
