@@ -1,6 +1,6 @@
 """How the settings have changed since the first release, so that a run begun by any release still resumes.
 
-`tests/trainer/test_upgrade.py` fails for a change that is missing here. `docs/trainer.md` says how to record one.
+`tests/trainer/test_upgrade.py` fails for a change that is missing here. `docs/development.md` says how to record one.
 """
 
 from typing import Any
