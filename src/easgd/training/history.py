@@ -25,5 +25,6 @@ ADDED_CONFIGS = ["experiment/gpt.yaml", "experiment/lora.yaml", "size/1m.yaml", 
 # For each release that changed defaults, the oldest first: the files in configs/, and the values that they had before.
 # Entry N restores generation N of the defaults.
 EARLIER_DEFAULTS: list[dict[str, dict[str, Any]]] = [
-    {f"experiment/{name}.yaml": {"easgd.rule": "delayed"} for name in ("cifar", "lm")},
+    {f"experiment/{name}.yaml": {"easgd.rule": "delayed"} for name in ("cifar", "lm")}
+    | {"experiment/gpt.yaml": {"easgd.rule": "delayed", "easgd.wire": "int8", "easgd.tau": 8}},
 ]
