@@ -65,9 +65,10 @@ def test_two_islands_reach_the_center_of_two_plain_workers_under_every_rule_and_
 def streaming(rank):
     worker, part = divmod(rank, 2)
     network = islands.network(width=600)
-    network[1] = nn.BatchNorm1d(600)
+    network[1] = nn.Sequential(norm := nn.BatchNorm1d(600), nn.ReLU())
     model = islands.wrap(network, ("ddp", "fsdp2")[worker], islands.own_group(2))
     optimizer = islands.build(model, rule="streaming")
+    optimizer.param_groups[0]["lr"] = 0.002
 
     @torch.no_grad()
     def held_out_loss():
@@ -82,7 +83,7 @@ def streaming(rank):
     optimizer.finish()
     weights = islands.flat(model.parameters())
     with optimizer.use_center():
-        center = islands.flat([*model.parameters(), network[1].running_mean])
+        center = islands.flat([*model.parameters(), norm.running_mean])
         return stats, weights, center, held_out_loss() / untrained
 
 

@@ -1,11 +1,14 @@
 """An island's state, through `torch.distributed.checkpoint` and into other sizes."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+from easgd.exchange.client.exchange import ServerExchange
 from support import islands
 from support.centers import Center
 from support.processes import run_ranks
@@ -52,7 +55,8 @@ def by_file(rank, kind, address, steps, load_from, save_to):
         network.load_state_dict(weights)
         optimizer.load_state_dict(state)
         optimizer.load_state_dict(optimizer.state_dict())
-    islands.train(model, optimizer, steps, 0, rank, size)
+    with mock.patch.object(ServerExchange, "prefetch"):  # or the clock would decide how fresh the saved center is
+        islands.train(model, optimizer, steps, 0, rank, size)
     state = optimizer.state_dict()
     if rank == 0:
         torch.save([network.state_dict(), state], save_to)
@@ -70,4 +74,4 @@ def test_a_ddp_islands_state_is_whole_and_passes_to_a_plain_worker_and_back(tmp_
             center.stop()
         return found[0]
 
-    torch.testing.assert_close(relay(["ddp", None, "ddp"]), relay([None] * 3), rtol=0, atol=0.03)
+    torch.testing.assert_close(relay(["ddp", None, "ddp"]), relay([None] * 3), rtol=0, atol=1e-4)

@@ -53,6 +53,9 @@ class _Track:
     """The step count then."""
     baseline: Delivery | None = None
     """The fetch against which this worker last took its gap, or from which it restarted."""
+    own_at_fetch: int = 0
+    own_at_baseline: int = 0
+    """How many exchanges this worker had sent when it asked for each of those."""
     workers: deque[int] = field(default_factory=lambda: deque(maxlen=3))
     """How many shared the center in its last exchanges."""
 
@@ -93,7 +96,7 @@ class ServerExchange:
         self._pushes: deque[tuple[Update, Future[Delivery | None]]] = deque()
         self._dropped: list[float] = []
         """The distances of updates that were dropped since the last restart. The client adds to it."""
-        self._restarted_in = self._steps = 0
+        self._restarted_in = self._steps = self._exchanges = 0
         self._is_leaving = False
         self._bytes_before, self._warned_of_cap = context.counters.bytes_sent, False
         self._finalizer = weakref.finalize(self, client.close)
@@ -171,6 +174,7 @@ class ServerExchange:
         # No later exchange may correct this one. So it counts as one among the workers of late, or for a straggler,
         # among all the exchanges that the center has had since its previous one.
         since = self._session.center_version - baseline.version if (baseline := track.baseline_chunk()) else 0
+        since -= max(0, self._exchanges - track.own_at_baseline - 1)  # a fragment may have seen two of its own
         return coupling.asynchronous_rates(max(workers, since, *track.workers if last else ()))
 
     def center(self, fragment: Fragment) -> OffsetVector:
@@ -216,6 +220,8 @@ class ServerExchange:
         self._pushes.append((update, future))
         track.fetch, track.sent_in, track.baseline = None, number, track.fetched
         track.sent_at, self._copy.travelled[fragment] = self._steps, 0.0
+        track.own_at_baseline = track.own_at_fetch
+        self._exchanges += fragment is self._context.fragments[-1]  # as the center counts them
         track.workers.append(track.worker_count())
 
     def _weight(self, update: Update, rates: Rates) -> tuple[float, m.Work | None]:
@@ -326,7 +332,7 @@ class ServerExchange:
                 barrier()
                 yield from copy.fetch(session, fragment, exact)
 
-            track.fetch = self._client.submit(calls)
+            track.fetch, track.own_at_fetch = self._client.submit(calls), self._exchanges
         return track.fetch
 
     def _fetch(self, fragments: list[Fragment], *, patiently: bool, exact: bool = False) -> bool:
@@ -357,6 +363,7 @@ class ServerExchange:
         self._restarted_in, state = min(sessions), self._context.state
         for fragment, track in self._tracks.items():
             track.baseline, self._copy.travelled[fragment] = track.fetched, 0.0
+            track.own_at_baseline = track.own_at_fetch
         if not self._dropped:
             return "stale"
         distance, self._dropped[:] = self._dropped[0], []
