@@ -111,6 +111,12 @@ def test_an_export_samples():
     assert sampler.wait() == 0 and sampler.output == "abcdabcda\n"
 
 
+def test_a_snapshot_with_a_template_is_pulled_as_a_whole_export(tmp_path):
+    assert command("easgd.pull", FIXTURES / "center", "--output", tmp_path).wait() == 0
+    sampler = command("easgd.sample", tmp_path, "--prompt", "abc", "--length", 6, "--temperature", 0.01)
+    assert sampler.wait() == 0 and sampler.output == "abcdabcda\n"
+
+
 def test_a_file_from_a_later_release_is_refused_and_kept(tmp_path):
     path = tmp_path / "run" / "checkpoints" / "step-00000040.pt"
     path.parent.mkdir(parents=True)
