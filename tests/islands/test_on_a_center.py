@@ -9,6 +9,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import easgd
+from easgd.core.layout import Layout
+from easgd.core.staging import CPU
+from easgd.exchange.island.formation import form_island
+from easgd.exchange.island.membership import claim_of
+from easgd.leasing.exports import template_of
 from support import islands
 from support.centers import Center, Proxy
 from support.processes import Child, run_ranks, start_ranks, wait_until
@@ -22,9 +27,9 @@ SETTINGS = [
 
 
 def alone_on_a_center(rank, kind, address, options, width=37):
-    size = dist.get_world_size()
+    size, seed = dist.get_world_size(), rank // 2 * (kind == "hybrid")  # the second replica must take the first's
     group = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")) if kind == "hybrid" else dist.group.WORLD
-    model = islands.wrap(islands.network(width), "fsdp2" if kind == "hybrid" else kind, group)
+    model = islands.wrap(islands.network(width, seed), "fsdp2" if kind == "hybrid" else kind, group)
     optimizer = islands.build(model, server=address, **options)
     islands.train(model, optimizer, range(14), 0, rank, size)
     midway = islands.flat(optimizer.center())
@@ -133,7 +138,8 @@ def sampling(rank, kind, address, batch_size):
             islands.train(model, optimizer, rows[:1], 0)
             seen += rows
             time.sleep(0.02)
-    return seen, islands.flat(model.parameters()), len(sampler.take_evaluations())
+            evaluate()  # FSDP2 keeps the weights that it has gathered for this
+    return seen, evaluate()["loss"], islands.flat(model.parameters()), len(sampler.take_evaluations())
 
 
 def test_a_sampler_splits_an_islands_rows_and_all_end_with_the_exported_center(tmp_path):
@@ -141,9 +147,40 @@ def test_a_sampler_splits_an_islands_rows_and_all_end_with_the_exported_center(t
 
     center = Center(tmp_path)
     ranks = [*start_ranks(2, sampling, "fsdp2", center.address, 3), Child(sampling, 0, None, center.address, 4)]
-    seen, weights, evaluations = zip(*(rank.result() for rank in ranks), strict=True)
+    seen, losses, weights, evaluations = zip(*(rank.result() for rank in ranks), strict=True)
     rows = [row for own in seen for row in own]
     assert set(rows) == set(range(401)) and 802 <= len(rows) < 900 and min(map(len, seen)) > 0
     exported = load_file(tmp_path / "model" / "model.safetensors")
     expected = islands.flat(exported[name] for name, _ in islands.network().named_parameters())
     assert all(torch.equal(own, expected) for own in weights) and evaluations[0] == evaluations[1] > 0
+    assert losses[0] == losses[2]
+
+
+def learning_a_buffer(rank, address):
+    (network := islands.network()).register_buffer("codebook", torch.zeros(3))
+    model = islands.wrap(network, "fsdp2", dist.group.WORLD)
+    optimizer = islands.build(model, tau=3, buffers=["codebook"], server=address)
+    for step in range(8):
+        network.codebook += 0.01 * (rank + 1)
+        islands.train(model, optimizer, [step], 0, rank, 2)
+    return network.codebook
+
+
+def test_buffers_that_learn_stay_the_same_on_all_ranks(tmp_path):
+    one, other = run_ranks(2, learning_a_buffer, Center(tmp_path).address)
+    assert torch.equal(one, other) and one.all()
+
+
+def exporting_to_a_full_disk(rank):
+    model = islands.wrap(islands.network(), "fsdp2", dist.group.WORLD)
+    island = form_island(claim_of(model, named := dict(model.named_parameters()), None), 20, CPU, has_server=False)
+
+    def export(center, folder):
+        if rank == 0:
+            raise OSError("No space left on device")
+
+    return template_of(export, Layout(named, model), island, lambda: None), island.poll("going on", lambda: rank)
+
+
+def test_an_island_goes_on_together_if_its_leader_cannot_make_the_export_template():
+    assert run_ranks(2, exporting_to_a_full_disk) == [(b"", [0, 1])] * 2

@@ -46,6 +46,30 @@ def test_a_sharded_state_resumes_in_an_island_of_any_size_or_kind(saved, kind, s
     torch.testing.assert_close(resumed, uninterrupted, rtol=0, atol=0 if size == 2 else 1e-4)
 
 
+def test_an_encoded_all_reduce_resumes_exactly_with_what_each_rank_had_rounded_off_and_its_momentum(tmp_path):
+    options = {"rule": "streaming", "tau": 4, "delay": 2, "wire": "int4", "center_momentum": 0.5, "fragments": 2}
+    uninterrupted = run_ranks(4, leg, "fsdp2", 2, range(22), None, tmp_path, options)[0]
+    assert torch.equal(run_ranks(4, leg, "fsdp2", 2, range(11, 22), tmp_path, None, options)[0], uninterrupted)
+
+
+def going_on_after_a_finish_that_sent_nothing(rank):
+    worker, part = divmod(rank, 2)
+    model = islands.wrap(network := islands.network(), "ddp", islands.own_group(2))
+    optimizer = islands.build(model, **OPTIONS)
+    islands.train(model, optimizer, range(10), worker, part, 2)
+    network.load_state_dict(islands.network(seed=3).state_dict())
+    optimizer.finish()
+    network.load_state_dict((state := optimizer.state_dict())["elastic"]["center"])
+    optimizer.load_state_dict(state)
+    optimizer.param_groups[0]["lr"], before = 0.0, islands.flat(model.parameters())
+    islands.train(model, optimizer, range(8), worker, part, 2)
+    return (islands.flat(model.parameters()) - before).norm()
+
+
+def test_a_finished_islands_state_owes_no_pull_made_of_one_ranks_stripes():
+    assert max(run_ranks(4, going_on_after_a_finish_that_sent_nothing)) < 1e-5
+
+
 def by_file(rank, kind, address, steps, load_from, save_to):
     size = dist.get_world_size()
     model = islands.wrap(network := islands.network(), kind, dist.group.WORLD)

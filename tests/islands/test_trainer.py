@@ -40,14 +40,15 @@ def test_a_transformer_on_two_islands_ends_as_on_two_workers_with_twice_the_batc
 @pytest.mark.parametrize("kind", KINDS)
 def test_islands_resume_exactly_after_a_kill_and_plain_workers_can_go_on_from_there(tmp_path, kind):
     calm, broken = tmp_path / "calm", tmp_path / "broken"
-    runs.train(calm, f"easgd.island={kind}", nodes=[2, 2])
-    outputs = runs.fail(broken, f"easgd.island={kind}", nodes=[2, 2], faults=[[3, 15, "kill"]])
+    job = f"easgd.island={kind}", "model.width=200", "easgd.wire=int4"  # so wide that every rank has a stripe
+    runs.train(calm, *job, nodes=[2, 2])
+    outputs = runs.fail(broken, *job, nodes=[2, 2], faults=[[3, 15, "kill"]])
     assert all("lost contact" in output and "Traceback" not in output for output in outputs[:3]), outputs
-    runs.train(broken, f"easgd.island={kind}", nodes=[2, 2])
+    runs.train(broken, *job, nodes=[2, 2])
     assert runs.summary(broken)["resumed_from_step"] == 10
     runs.assert_same_center(broken, calm)
     assert runs.summary(calm)["metrics"]["val"]["rows"] == 101
-    runs.train(calm, "train.epochs=5")
+    runs.train(calm, *job[1:], "train.epochs=5")
     assert runs.summary(calm)["resumed_from_step"] == 30 and runs.summary(calm)["metrics"]["test"]["accuracy"] > 0.8
 
 

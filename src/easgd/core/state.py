@@ -35,15 +35,18 @@ class DelayedState:
 
 @dataclass
 class NamedRuns:
-    """Snapshots or trails in tensors of the weights' shapes, so that they can be sharded like the weights."""
+    """Snapshots, trails or sums in tensors of the weights' shapes, so that they can be sharded like the weights."""
 
     lengths: dict[int, int]
-    """Of the runs that hold any, by their offsets. Elsewhere the tensors hold the center."""
+    """Of the runs that hold any, by their offsets. Elsewhere the tensors hold the center, or for sums, zeros."""
     tensors: list[Tensor]
 
     def for_layout(self, layout: Layout) -> list[Tensor]:
         """It may have more buffers than were saved, at its end."""
         return self.tensors + layout.tensors[len(self.tensors) :]
+
+    def or_zeros(self, layout: Layout) -> list[Tensor | None]:
+        return [*self.tensors, *[None] * (len(layout.tensors) - len(self.tensors))]
 
 
 @dataclass
@@ -60,7 +63,7 @@ class ElasticState:
     delayed: DelayedState = field(default_factory=DelayedState)
     guard: OutlierGuard = field(default_factory=OutlierGuard)
     named: dict[str, NamedRuns] = field(default_factory=dict)
-    """An island's "snapshots" and "trails", from loading until the first step."""
+    """What an island saved by name, from loading until the first step."""
 
     def to_dict(self, center: dict[str, Tensor] | None) -> dict[str, Any]:
         return {

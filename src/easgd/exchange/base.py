@@ -83,11 +83,15 @@ class ExchangeContext:
         if options.is_streaming and count == "auto":
             count = streaming_fragment_count(layout.size, options.has_server)
         self.fragments = split_into_fragments(layout.size, count, self.island.rank, self.island.size)
-        offload = (
-            should_offload(layout.device, layout.dtype, self.fragments) if options.offload is None else options.offload
-        )
+        wish = options.offload
+        if wish is None:
+            wish = should_offload(layout.device, layout.dtype, self.fragments)
+        # Where a tensor lies picks the backend of its collectives, so an island's ranks must agree.
+        offload = any(self.island.poll("starting", lambda: wish))
         self.staging = Staging(layout.device, offload, len(self.fragments[0].stripe(0)), options.timeout)
         self.stripes = Stripes(self.island, layout, self.fragments, self.staging.tile)
+        self.sums: dict[str, dict[Fragment, tuple[int, Tensor]]] = {}
+        """The state's `remainders` by kind and fragment, each with its offset in this rank's stripe."""
         self.stopwatch = Stopwatch(layout.device, counters)
         self.schedule = self.new_schedule()
         counters.distances.clear()

@@ -202,4 +202,5 @@ class Dispatcher:
     def _hand_out(self) -> Assignment:
         self._handed_out.append(cut := self._cutter.cut(size := self.plan.batch_size))
         middle = self._position - (self._cutter.rows + sum(map(len, cut.batches)) / 2) / size
-        return Assignment(cut.batches, min(1.0, max(0.0, middle) / self.plan.budget))
+        # Copies, or pickling them for an island's ranks would take the whole epoch's order along.
+        return Assignment([rows.clone() for rows in cut.batches], min(1.0, max(0.0, middle) / self.plan.budget))

@@ -5,6 +5,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -60,22 +61,40 @@ def template_of(
 ) -> bytes:
     """A collective, which gives the leader the result. It is empty if the export cannot be made into a template."""
     why = "it keeps its weights in no safetensors file, or its other files are too large"
-    try:
-        with tempfile.TemporaryDirectory() as name:
-            exports, probes = (Path(name, "0"), Path(name, "1")), (Path(name, "probe-0"), Path(name, "probe-1"))
+    with tempfile.TemporaryDirectory() as name:
+        exports, probes = (Path(name, "0"), Path(name, "1")), (Path(name, "probe-0"), Path(name, "probe-1"))
+        try:
             for number, folder in enumerate(exports):
-                folder.mkdir()
-                export(probe := template.fill_with_probe_(layout.empty(), 2 * island.rank + number), folder)
-                leave_out_frozen(folder, layout, probe, island)
-                save_center(probes[number], layout, probe, island)
-                beat()
+                probe = template.fill_with_probe_(layout.empty(), 2 * island.rank + number)
+                for action in (
+                    folder.mkdir,
+                    partial(export, probe, folder),
+                    partial(leave_out_frozen, folder, layout, probe, island),
+                    partial(save_center, probes[number], layout, probe, island),
+                ):
+                    _together(island, action)
+                    beat()
             if not island.is_leader:
                 return b""
-            if made := template.make(exports, probes):
+            if made := template.make(exports, probes, beat):
                 return made
-    except Exception as error:
-        if island.size > 1 or isinstance(error, ExchangeError):  # the other ranks would wait for this one
+        except ExchangeError:
             raise
-        why = repr(error)
-    logger.warning("easgd.pull will give only this job's weights, and not its whole export: %s", why)
+        except Exception as error:  # a full disk, say, which need not end the training
+            why = str(error)
+    if island.is_leader:
+        logger.warning("easgd.pull will give only this job's weights, and not its whole export: %s", why)
     return b""
+
+
+def _together(island: Island, action: Callable[[], None]) -> None:
+    """If it fails on one rank, all give up, or the others would wait for that one in their next collective."""
+    failure = None
+    try:
+        action()
+    except ExchangeError:
+        raise
+    except Exception as error:
+        failure = repr(error)
+    if cause := next(filter(None, island.poll("making a template", lambda: failure)), None):
+        raise RuntimeError(cause)

@@ -12,7 +12,7 @@ import filecmp
 import io
 import zipfile
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -41,10 +41,10 @@ def fill_with_probe_(flat: Tensor, seed: int) -> Tensor:
     return flat.random_(1, 256, generator=torch.Generator().manual_seed(seed)).div_(256)
 
 
-def make(exports: tuple[Path, Path], probes: tuple[Path, Path]) -> bytes:
+def make(exports: tuple[Path, Path], probes: tuple[Path, Path], beat: Callable[[], None] = lambda: None) -> bytes:
     """From two exports, and the files with the probes that they were made of. Empty if it cannot be done."""
     weights = defaultdict(list)
-    for name, key in _keys(*probes).items():
+    for name, key in _keys(*probes, beat).items():
         weights[key].append(name)
     slots, buffer = Slots(FORMAT_VERSION, {}, []), io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -52,7 +52,7 @@ def make(exports: tuple[Path, Path], probes: tuple[Path, Path]) -> bytes:
             name = path.relative_to(exports[0]).as_posix()
             if (twin := exports[1] / name).is_file() and filecmp.cmp(path, twin, shallow=False):
                 archive.write(path, name)
-            elif path.suffix == ".safetensors" and twin.is_file() and (parts := _take_apart(path, twin, weights)):
+            elif path.suffix == ".safetensors" and twin.is_file() and (parts := _take_apart(path, twin, weights, beat)):
                 slots.files[name] = parts[0]
                 archive.writestr(name, parts[1])
             else:
@@ -80,20 +80,24 @@ def fill(template: bytes, center: Mapping[str, Tensor], folder: Path) -> list[st
 _Key = tuple[tuple[int, ...], str, str]
 
 
-def _keys(first: Path, second: Path) -> dict[str, _Key]:
+def _keys(first: Path, second: Path, beat: Callable[[], None]) -> dict[str, _Key]:
     """Each tensor's shape, and a digest of its values in each file."""
     with safe_open(first, "pt") as one, safe_open(second, "pt") as other:
-        pairs = ((name, one.get_tensor(name), other.get_tensor(name)) for name in list(one.keys()))
-        return {name: (tuple(a.shape), digest(a.double()), digest(b.double())) for name, a, b in pairs}
+        keys = {}
+        for name in list(one.keys()):
+            a, b = one.get_tensor(name), other.get_tensor(name)
+            keys[name] = tuple(a.shape), digest(a.double()), digest(b.double())
+            beat()
+        return keys
 
 
 def _take_apart(
-    path: Path, twin: Path, weights: Mapping[_Key, list[str]]
+    path: Path, twin: Path, weights: Mapping[_Key, list[str]], beat: Callable[[], None]
 ) -> tuple[dict[str, tuple[str, str]], bytes] | None:
     """Its slots, and the file without them."""
     slots, constants = {}, {}
     with safe_open(path, "pt") as file:
-        for name, key in _keys(path, twin).items():
+        for name, key in _keys(path, twin, beat).items():
             if len(matches := weights.get(key, [])) == 1:
                 slots[name] = matches[0], str(file.get_tensor(name).dtype).removeprefix("torch.")
             elif key[1] == key[2]:

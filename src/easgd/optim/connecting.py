@@ -13,6 +13,7 @@ from easgd.exchange.collective import agreement
 from easgd.exchange.collective.connector import AllReduceConnector
 from easgd.exchange.island.formation import form_island
 from easgd.exchange.island.membership import Claim
+from easgd.exchange.island.replicas import share_shards
 from easgd.util.errors import UsageError
 
 
@@ -51,3 +52,4 @@ def _make_one_worker(options: ExchangeOptions, tensors: Mapping[str, Tensor]) ->
         agreement.require_same_settings(ranks, options.shared_settings() | own)
         agreement.require_same_tensors(ranks, tensors)
         agreement.share_weights(ranks, {name: t for name, t in tensors.items() if not sharding.is_sharded(t)})
+        share_shards(tensors.values())

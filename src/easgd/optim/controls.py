@@ -87,5 +87,6 @@ class Controls:
         """Leave a job that has ended. The model and the optimizer's center become that one."""
         running = self.join()
         running.exchange.close()
+        running.layout.refresh()
         running.layout.assign(center)
         self.optimizer._keep_center(running.layout, center)

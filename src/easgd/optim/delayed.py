@@ -26,7 +26,7 @@ class DelayedStepper(Stepper):
         self._preparing: dict[Fragment, _Once] = {}
         self._skipped: set[Fragment] = set()
         saved, self.state.delayed = self.state.delayed, DelayedState()
-        named, self.state.named = self.state.named, {}
+        named, self.state.named = {kind: runs for kind, runs in self.state.named.items() if kind in vars(saved)}, {}
         self._sent_before = set(context.fragments if saved.snapshots or saved.trails or named else ())
         for fragment in context.fragments:
             self._load(fragment, saved, named)

@@ -4,17 +4,19 @@ A rank's stripes would fit no island of another size. So all that is large is sa
 and sharded like the weights, and `torch.distributed.checkpoint` can cut them anew. It loads in place, so a fresh
 optimizer gives the same keys as a trained one.
 
-| Key                   | Holds                                                                        |
-|-----------------------|------------------------------------------------------------------------------|
-| `center`              | The center. Before the first step it is only room for one.                   |
-| `snapshots`, `trails` | If the rule has them. Where there is none just now, the center's values.     |
-| `packed`              | All else, as bytes: format 2's entries, the tensors' order, and runs' lengths |
+| Key                      | Holds                                                                         |
+|--------------------------|-------------------------------------------------------------------------------|
+| `center`                 | The center. Before the first step it is only room for one.                    |
+| `snapshots`, `trails`    | If the rule has them. Where there is none just now, the center's values.      |
+| `residuals`, `averages`  | Of an encoded all-reduce. Where another island adds the updates up, zeros.    |
+| `packed`                 | All else, as bytes: format 2's entries, the tensors' order, and runs' lengths |
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from easgd.core import sharding
@@ -26,7 +28,7 @@ from easgd.exchange.base import ExchangeContext, ExchangeOptions
 from easgd.optim.saving import pack, unpack
 from easgd.util.errors import UsageError
 
-KINDS = ("snapshots", "trails")
+RUNS, SUMS = ("snapshots", "trails"), ("residuals", "averages")
 
 
 def to_dict(
@@ -41,16 +43,21 @@ def to_dict(
     room = center or layout.shaped(layout.flatten(), CPU)
     named, lengths = {"center": room}, {}
     for kind in _kinds(state, options):
-        if kind in state.named:
-            lengths[kind] = state.named[kind].lengths
-            named[kind] = [tensor.to(CPU, copy=True) for tensor in state.named[kind].for_layout(layout)]
-            continue
-        named[kind], runs = [tensor.clone() for tensor in room], getattr(state.delayed, kind)
-        lengths[kind] = {at: len(run) for at, run in runs.items()}
-        parts = _spread(runs, lengths[kind], running) if running else runs.items()
+        named[kind] = [torch.zeros_like(tensor) if kind in SUMS else tensor.clone() for tensor in room]
+        parts: Iterable[tuple[int, Tensor]] = ()
+        if loaded := state.named.get(kind):
+            lengths[kind] = loaded.lengths
+            named[kind][: len(loaded.tensors)] = [tensor.to(CPU, copy=True) for tensor in loaded.tensors]
+        elif kind in SUMS:
+            lengths[kind] = {0: layout.size} if running else {}
+            parts = _spread_sums(kind, running) if running else ()
+        else:
+            runs = getattr(state.delayed, kind)
+            lengths[kind] = {at: len(run) for at, run in runs.items()}
+            parts = _spread(runs, lengths[kind], running) if running else runs.items()
         for start, part in parts:
             layout.write_(part, start, named[kind])
-    rest = replace(state, delayed=DelayedState(pull_at=state.delayed.pull_at)).to_dict(None)
+    rest = replace(state, remainders={}, delayed=DelayedState(pull_at=state.delayed.pull_at)).to_dict(None)
     rest["delayed"]["lengths"] = lengths
     rest |= {"order": list(layout.named), "has_center": center is not None, "parameters": parameters}
     if running:  # with a server, only the leader hears how the updates fared
@@ -64,7 +71,7 @@ def opened(saved: dict[str, Any] | None) -> dict[str, Any] | None:
     if saved is None or saved["format_version"] != ISLAND_FORMAT:
         return saved
     saved = unpack(saved["packed"]) | saved
-    for kind in saved.keys() & {"center", *KINDS}:
+    for kind in saved.keys() & {"center", *RUNS, *SUMS}:
         saved[kind] = {name: saved[kind][name] for name in saved["order"]}
     # A load in place leaves out what the loading optimizer's rule lacks.
     lengths = {kind: runs for kind, runs in saved["delayed"].get("lengths", {}).items() if kind in saved}
@@ -83,8 +90,17 @@ def check_shards(state: ElasticState, layout: Layout) -> None:
 
 def _kinds(state: ElasticState, options: ExchangeOptions) -> list[str]:
     coupling = options.coupling
-    used = KINDS[: 1 + bool(coupling.center_momentum)] if isinstance(coupling, DelayedCoupling) else ()
-    return [kind for kind in KINDS if kind in used or kind in state.named or getattr(state.delayed, kind)]
+    used = [*RUNS[: 1 + bool(coupling.center_momentum)]] if isinstance(coupling, DelayedCoupling) else []
+    used += SUMS[: 1 + options.is_streaming] if options.is_encoded and not options.has_server else ()
+    return [kind for kind in RUNS + SUMS if kind in used or kind in state.named or getattr(state.delayed, kind, None)]
+
+
+def _spread_sums(kind: str, running: ExchangeContext) -> Iterator[tuple[int, Tensor]]:
+    for fragment, (offset, values) in running.sums[kind].items():
+        stripe = values.new_zeros(len(fragment.own))
+        own = stripe[offset:][: len(values)]
+        own.copy_(values[: len(own)])
+        yield from running.stripes.spread(fragment, stripe.__getitem__)
 
 
 def _spread(runs: dict[int, Tensor], lengths: dict[int, int], running: ExchangeContext) -> Iterator[tuple[int, Tensor]]:

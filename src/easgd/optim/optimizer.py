@@ -193,6 +193,8 @@ class ElasticOptimizer(Optimizer):
         tensors = layout.shaped(center, CPU) if layout.is_sharded else layout.views(center.cpu())
         self._elastic.center = dict(zip(layout.named, tensors, strict=True))
         self._running, self._final_layout, self._finished = None, layout, True
+        if self._options.island.size > 1:  # what is left is stripes, which the ranks can no longer save together
+            self._elastic.delayed, self._elastic.remainders = DelayedState(), {}
 
     def synchronize(self) -> None:
         """Call it on every rank before a barrier, an evaluation or a checkpoint that the ranks make together.

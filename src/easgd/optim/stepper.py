@@ -15,7 +15,7 @@ from easgd.core import rule
 from easgd.core.codec import OffsetVector
 from easgd.core.fragments import Fragment
 from easgd.exchange.base import Exchange, ExchangeContext, Parts, Restart, Round, Update
-from easgd.exchange.island.replicas import ReplicaCheck
+from easgd.exchange.island.replicas import ReplicaCheck, share_learnt_buffers
 from easgd.optim.local import LocalStep
 from easgd.optim.watch import WeightWatch
 from easgd.util.errors import ExchangeError
@@ -45,6 +45,7 @@ class Stepper(ABC):
         """Take the local step, with whatever is due around it."""
         self.layout.refresh()
         self.restart_if_urgent()
+        share_learnt_buffers(self.island, self.layout)
         self.state.guard.note_step(self.local.work())
         loss = self._step(lambda: self._watch.around(local_step))
         self._watch.note_own_move()
@@ -80,6 +81,7 @@ class Stepper(ABC):
 
     def restart_if_urgent(self) -> None:
         if self.exchange.is_urgent:
+            self.layout.refresh()
             with self._exchanging():
                 self._collect(self.context.fragments[self.schedule.next], last=False)
 

@@ -67,9 +67,7 @@ def shard(root: nn.Module, place: Place, device: torch.device) -> None:
     """FSDP2 gathers one unit's weights at a time. Each block in a `ModuleList` is one, and the rest is one."""
     from torch.distributed.fsdp import fully_shard  # slow to import
 
-    for name, module in root.named_modules():
-        if getattr(module, "sparse", False):
-            raise UsageError(f"island=fsdp2 cannot take the sparse gradients of '{name}'; use island=ddp")
+    refuse_sparse_gradients(root, "island=fsdp2")
     assert place.group
     mesh = dist.DeviceMesh.from_group(place.group, device.type)
     try:
@@ -78,6 +76,12 @@ def shard(root: nn.Module, place: Place, device: torch.device) -> None:
         fully_shard(root, mesh=mesh, reshard_after_forward=True)
     except ValueError as error:
         raise UsageError(f"island=fsdp2 cannot shard this model, so use island=ddp: {error}") from None
+
+
+def refuse_sparse_gradients(model: nn.Module, who: str) -> None:
+    for name, module in model.named_modules():
+        if getattr(module, "sparse", False):
+            raise UsageError(f"{who} cannot take the sparse gradients of '{name}'; give that layer sparse=False")
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -110,6 +114,8 @@ class Parallel:
             return
         model.to(device)
         if place.kind == "ddp":
+            if device.type == "cuda":
+                refuse_sparse_gradients(model, "island=ddp on GPUs")
             # The optimizer sees to the buffers: the first rank's are the island's.
             self._root = DistributedDataParallel(
                 _Root(model), process_group=place.group, broadcast_buffers=False, find_unused_parameters=True

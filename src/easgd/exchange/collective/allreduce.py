@@ -6,7 +6,7 @@ center moves in the background too, and the result is bit for bit that of a bloc
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -83,15 +83,23 @@ class AllReduceExchange:
     def _centers(self) -> list[Tensor]:
         return [self._center[fragment.kept] for fragment in self._fragments]
 
-    def _remainders(self, saved: dict[str, Tensor], prefix: str = "") -> Iterator[Tensor]:
+    def _remainders(self, saved: dict[str, Tensor], kind: str = "residuals") -> list[Tensor]:
+        """For the part of each fragment that this rank adds up. An island saved them by name, a plain worker by key."""
         context, ranks, count = self._context, self._ranks, len(self._fragments)
+        named, sums = context.state.named.pop(kind, None), context.sums.setdefault(kind, {})
         for fragment in self._fragments:
             # Under another count of ranks or fragments, a saved remainder fits no shard.
-            key = f"{prefix}{ranks.rank} of {ranks.size}" + f", fragment {fragment.index} of {count}" * (count > 1)
+            key = "average " * (kind == "averages") + f"{ranks.rank} of {ranks.size}"
+            key += f", fragment {fragment.index} of {count}" * (count > 1)
             key += f", stripe {fragment.rank} of {fragment.ranks}" * (fragment.ranks > 1)
             remainder = context.empty(EncodedReducer.shard_size(len(fragment.own), ranks.size), self._center.device)
             context.state.remainders[key] = remainder.copy_(saved[key]) if key in saved else remainder.zero_()
-            yield remainder
+            sums[fragment] = (offset := ranks.rank * len(remainder)), remainder
+            if named:
+                stripe = remainder.new_zeros(len(fragment.own))
+                own = context.stripes.read_(stripe, fragment, named.or_zeros(context.layout))[offset:][: len(remainder)]
+                remainder[: len(own)] = own
+        return [remainder for _, remainder in sums.values()]
 
     def collect(self, fragment: Fragment, *, last: bool = False) -> Round:
         if self._failure:

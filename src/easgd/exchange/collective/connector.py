@@ -36,7 +36,7 @@ class AllReduceConnector:
         claims = check_claims(ranks, claim)
         self._island = form_island(claim, timeout, device, has_server=False)
         if self._island.size > 1:
-            self._lane = Lane(self._island, claims, device if ranks.backends.get("cuda") == "nccl" else None)
+            self._lane = Lane(self._island, claims, ranks.backends, device)
             self._ranks = self._lane.form()
             ranks.release()
             return

@@ -63,11 +63,15 @@ class RankGroup:
             self._group = self._copy_of_the_world(parent) if self._is_everyone else self._copy_of_a_subgroup(parent)
 
     @classmethod
-    def in_store(cls, store: dist.Store, members: list[int], timeout: float, gpu: torch.device | None) -> "RankGroup":
-        """A group of any ranks, which meet in an unused store. It has Gloo, and NCCL too if it is given a GPU."""
+    def in_store(
+        cls, store: dist.Store, members: list[int], timeout: float, gpu: torch.device | None, has_gloo: bool = True
+    ) -> "RankGroup":
+        """A group of any ranks, which meet in an unused store. It has NCCL if it is given a GPU."""
         ranks = cls(None, timeout, alone=True)
         ranks.members, ranks.rank, ranks.size = members, members.index(dist.get_rank()), len(members)
         ranks.backends = {"cpu": "gloo"} | ({"cuda": "nccl"} if gpu and gpu.type == "cuda" else {})
+        if gpu and gpu.type == "cuda" and not has_gloo:
+            ranks.backends, ranks._device = {"cuda": "nccl"}, gpu
         with ranks.failures("forming the process group"):
             ranks._group, ranks._is_everyone = ranks._new_group(store), False
         return ranks

@@ -48,7 +48,7 @@ class StreamingAllReduce(AllReduceExchange):
     def _build_reducers(self) -> list[Reducer]:
         state, codec = self._context.state, self._context.options.codec
         saved, state.remainders = state.remainders, {}
-        self._shards = list(map(Shard, self._remainders(saved), self._remainders(saved, "average ")))
+        self._shards = list(map(Shard, self._remainders(saved), self._remainders(saved, "averages")))
         self._ending: set[Fragment] = set()
         self._sent_at: dict[Fragment, float] = {}
         first = codec.wire if codec else WIRES[0 if self._ranks.size > 1 else -1]

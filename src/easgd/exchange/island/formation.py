@@ -6,7 +6,7 @@ own stripe of the weights, so a weight leaves an island once.
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import count
 
@@ -72,17 +72,20 @@ def check_claims(everyone: RankGroup, claim: Claim) -> dict[int, Claim]:
 class Lane:
     """This rank's."""
 
-    def __init__(self, island: Island, claims: dict[int, Claim], device: torch.device | None) -> None:
-        """`device` is given if the islands reach each other by NCCL."""
+    def __init__(
+        self, island: Island, claims: dict[int, Claim], backends: Mapping[str, str], device: torch.device
+    ) -> None:
+        """It has only the job's `backends`: Gloo may not find its way between machines that NCCL connects."""
         islands = sorted({tuple(claim.members or ()) for claim in claims.values()})
         if any(theirs != islands for theirs in island.poll("comparing islands", lambda: islands)):
             raise UsageError("the ranks of one island were given process groups that reach different islands")
         self._members = [members[island.rank] for members in islands]
         self._names = [f"the island of rank {members[0]}" for members in islands]
-        self._timeout, self._device = island.ranks.timeout, device
+        self._timeout, self._has_gloo = island.ranks.timeout, "cpu" in backends
+        self._device = device if backends.get("cuda") == "nccl" else None
 
     def form(self) -> RankGroup:
-        ranks = _meet(self._members, self._timeout, self._device)
+        ranks = _meet(self._members, self._timeout, self._device, has_gloo=self._has_gloo)
         ranks.names = self._names
         return ranks
 
@@ -97,7 +100,11 @@ def _dispute(rank: int, claim: Claim, other: int, theirs: Claim) -> str | None:
 
 
 def _meet(
-    members: list[int], timeout: float, gpu: torch.device | None = None, on_wait: Callable[[], None] = lambda: None
+    members: list[int],
+    timeout: float,
+    gpu: torch.device | None = None,
+    on_wait: Callable[[], None] = lambda: None,
+    has_gloo: bool = True,
 ) -> RankGroup:
     store, deadline = dist.PrefixStore(f"easgd/{members}", _store()), time.monotonic() + timeout
 
@@ -110,7 +117,7 @@ def _meet(
             )
 
     prefix = fresh_prefix(store, members.index(dist.get_rank()), len(members), wait)
-    return RankGroup.in_store(dist.PrefixStore(prefix, store), members, timeout, gpu)
+    return RankGroup.in_store(dist.PrefixStore(prefix, store), members, timeout, gpu, has_gloo)
 
 
 def _publish(claim: Claim) -> int:

@@ -1,16 +1,36 @@
-"""Noticing that the replicas of an island are not one model, because nothing averages their gradients."""
+"""Keeping the replicas of an island one model, and noticing if they are not, because nothing averages gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from easgd.core import sharding
+from easgd.core.layout import Layout
 from easgd.exchange.island.group import Island
 from easgd.util.errors import UsageError
 
 TOLERANCE = 1e-4
 """Of the weights' norm. Unlike GPUs in one machine may round differently."""
 FIRST_CHECKS = 4
+
+
+def share_shards(tensors: Iterable[Any]) -> None:
+    """Under hybrid sharding several ranks hold each shard, and FSDP2 does not start them from the same values."""
+    for tensor in filter(sharding.is_sharded, tensors):
+        mesh, shard = tensor.device_mesh, sharding.local(tensor)
+        for dimension in range(mesh.ndim - 1) if shard.numel() else ():
+            dist.broadcast(values := shard.to(mesh.device_type), group=mesh.get_group(dimension), group_src=0)
+            shard.copy_(values)
+
+
+def share_learnt_buffers(island: Island, layout: Layout) -> None:
+    """Each rank moves them by its own rows. As under DDP, the first rank's count."""
+    for name in layout.chosen_buffers if island.size > 1 else ():
+        if not sharding.is_sharded(buffer := layout.named[name].detach()):
+            buffer.copy_(island.all_gather(buffer.flatten())[0].view(buffer.shape))
 
 
 class ReplicaCheck:
