@@ -96,7 +96,7 @@ def serve(arguments: argparse.Namespace) -> int:
             return bool(stop)
         ended_at = min(ended_at, time.monotonic())
         # A job may have failed because of a worker that is stuck, and will never leave.
-        is_awaiting = outcome.succeeded and service.expects_workers()
+        is_awaiting = service.is_being_pulled() or (outcome.succeeded and service.expects_workers())
         return bool(stop) or (time.monotonic() > ended_at + arguments.linger and not is_awaiting)
 
     with closing(ZmqFront(Address.parse(arguments.listen), keys)) as front, ExitStack() as cleanup:

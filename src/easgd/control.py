@@ -25,6 +25,8 @@ from easgd.util.errors import ExchangeError, UsageError
 
 
 def order_of(action: str, words: list[str]) -> m.Order:
+    if not all(word.isprintable() for word in words):
+        raise UsageError("an argument has characters that cannot be printed")
     fields: dict[str, object] = {"id": uuid.uuid4().hex, "action": action}
     if action == "set":
         if not words or not all("=" in word for word in words):
@@ -39,7 +41,7 @@ def order_of(action: str, words: list[str]) -> m.Order:
     try:
         return msgspec.convert(fields, m.Order)
     except msgspec.ValidationError:
-        raise UsageError("an argument is too long, or has characters that cannot be printed") from None
+        raise UsageError("an argument is too long") from None
 
 
 def control(arguments: argparse.Namespace) -> None:

@@ -8,6 +8,7 @@ has fewer live workers than --min-workers.
 
 import argparse
 import json
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from easgd.util.errors import ExchangeError
 
 CLEAR_SCREEN = "\x1b[H\x1b[2J"
 LEFT_ALIGNED = 2
+LOOK_SECONDS = 2.0
+"""A center answers only briefly after its job has ended, so a watcher asks this often, whatever it prints."""
 COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "id": ("worker", str),
     "state": ("state", str),
@@ -83,19 +86,27 @@ def check_health(status: dict[str, Any], min_workers: int) -> None:
         raise ExchangeError(f"there are {status['live_workers']} live worker(s), and --min-workers is {min_workers}")
 
 
+def _has_ended(status: dict[str, Any]) -> bool:
+    return bool(status["job"]) and status["job"]["status"] != "running"
+
+
 def watch(address: Address, keys: Keys | None, arguments: argparse.Namespace) -> None:
     """Until the job ends. A center that has answered once may be restarting, so it is asked again."""
     status, text = ask(address, keys, arguments.timeout), ""
     while True:
         text = text or (json.dumps(status) if arguments.json else f"{time.strftime('%X')}  {render(status)}\n")
         print(CLEAR_SCREEN * (sys.stdout.isatty() and not arguments.json) + text, flush=True)
-        if status["job"] and status["job"]["status"] != "running":
+        if _has_ended(status):
             return check_health(status, arguments.min_workers)
-        time.sleep(arguments.every)
-        try:
-            status, text = ask(address, keys, arguments.timeout), ""
-        except ExchangeError as error:
-            text = json.dumps({"error": str(error)}) if arguments.json else f"{time.strftime('%X')}  {error}\n"
+        for _ in range(looks := math.ceil(arguments.every / LOOK_SECONDS)):
+            time.sleep(arguments.every / looks)
+            try:
+                status, text = ask(address, keys, arguments.timeout), ""
+            except ExchangeError as error:
+                text = json.dumps({"error": str(error)}) if arguments.json else f"{time.strftime('%X')}  {error}\n"
+                break
+            if _has_ended(status):
+                break
 
 
 def main() -> int:
@@ -103,7 +114,7 @@ def main() -> int:
     parser.add_argument("address", metavar="HOST:PORT")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--watch", action="store_true", help="keep showing it, until the job ends or Ctrl-C")
-    meaning = "between two looks with --watch (default: %(default)s)"
+    meaning = "between two tables with --watch (default: %(default)s)"
     parser.add_argument("--every", type=owner.positive, default=2.0, metavar="SECONDS", help=meaning)
     parser.add_argument("--min-workers", type=int, default=0, metavar="N", help="fewer in a running job are unhealthy")
     owner.add_connection_flags(parser, timeout=5.0)

@@ -7,7 +7,8 @@ import shutil
 import subprocess
 import sys
 import urllib.request
-from collections import Counter
+from collections import Counter, deque
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -34,10 +35,14 @@ def files_in(folder):
 
 
 def test_a_job_is_watched_pulled_steered_finished_and_extended(tmp_path):
-    center, job = Center(tmp_path / "center", "--metrics", "0"), ["train.epochs=500", "schedule.name=constant"]
+    center, job = (
+        Center(tmp_path / "center", "--metrics", "0", "--linger", 4),
+        ["train.epochs=500", "schedule.name=constant"],
+    )
     folder, pulled = center.folder, tmp_path / "pulled"
     workers = [center.train(tmp_path / name, *job, f"exchange.worker_id={name}", step_seconds=0.02) for name in "ab"]
     watcher = command("easgd.status", center.address, "--watch", "--every", 0.2)
+    idle_watcher = command("easgd.status", center.address, "--watch", "--every", 1000)
     wait_until(lambda: all(center.worker(name).get("exchanges", 0) > 10 for name in "ab"), "both workers")
     assert f"exchange=server exchange.address={center.address}" in center.process.output
     url = re.search(r"http://127\.0\.0\.1:\d+/metrics", center.process.output)[0]
@@ -59,8 +64,8 @@ def test_a_job_is_watched_pulled_steered_finished_and_extended(tmp_path):
     assert "a has left" in run("control", center.address, "retire", "a") and workers[0].wait() == 0
     assert "--min-workers is 2" in run("status", center.address, "--min-workers", 2, code=1)
     assert "Stopped early" in run("control", center.address, "finish")
-    assert workers[1].wait() == center.process.wait() == watcher.wait() == 0
-    assert "left" in watcher.output and "Job stopped early" in watcher.output
+    assert workers[1].wait() == center.process.wait() == watcher.wait() == idle_watcher.wait() == 0
+    assert re.search(r"^a +left", watcher.output, re.MULTILINE) and "Job stopped early" in watcher.output
     assert "cannot reach" in run("status", center.address, "--timeout", 0.5, code=1)
 
     before = files_in(folder)
@@ -101,12 +106,32 @@ def test_a_slow_join_shows_its_progress_and_a_plain_loops_pull_has_its_weights_b
     assert json.loads(run("status", center.address, "--json"))["workers"][0]["state"] == "left"
 
 
+def test_a_larger_budget_raises_the_rate_of_a_loop_that_fetches_ahead(tmp_path):
+    center, model, rates = Center(tmp_path), torch.nn.Linear(2, 1), []
+    local = torch.optim.SGD(model.parameters(), lr=1.0)
+    optimizer = easgd.ElasticOptimizer(local, tau=4, model=model, server=center.address)
+    sampler = easgd.ElasticSampler(optimizer, 100, 1, epochs=1)
+    scheduler = torch.optim.lr_scheduler.PolynomialLR(optimizer, sampler.total_steps)
+    while not sampler.finished:
+        batches = iter(sampler)
+        ahead = deque(islice(batches, 2))
+        while ahead:
+            ahead.popleft(), ahead.extend(islice(batches, 1))
+            sampler.advance(scheduler)
+            optimizer.step()
+            rates.append(local.param_groups[0]["lr"])
+            if len(rates) == 80:
+                run("control", center.address, "set", "train.epochs=10")
+    assert rates[79] < 0.25 and rates[200] == pytest.approx(0.8, abs=0.05)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("control 127.0.0.1:1 set", "such as train.epochs=30"),
         ("control 127.0.0.1:1 set a=1 a=2", "given twice"),
         ("control 127.0.0.1:1 retire", "one worker's name"),
+        ("control 127.0.0.1:1 retire \udcff", "cannot be printed"),
         ("control nowhere finish", "neither a center's folder nor an address"),
         ("pull {tmp} --output {tmp}/model", "has no snapshots of a center"),
     ],

@@ -15,8 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from easgd import status
 from easgd.leasing.schedule import Follower
 from easgd.protocol import messages as m
-from easgd.server import steering
+from easgd.server import steering, stopped
 from easgd.server.metrics import StatusCollector
+from easgd.server.snapshots import Snapshots
 from easgd.util.errors import ExchangeError, UsageError
 from support.world import PLAN, World
 
@@ -109,6 +110,22 @@ def test_a_job_that_was_told_to_finish_does_so_after_a_restart_and_can_then_be_e
     assert train(peer, 10).summary is None
     assert (summary := conclude(peer))["status"] == "completed" and summary["steps"] == 20
     assert "to extend it, set a budget beyond that" in order(world, "set", train_epochs="1").reason
+
+
+def test_a_change_that_undoes_finish_says_so():
+    train((world := World(TRAINERS)).join("a"), 10)
+    order(world, "finish")
+    world.center.job.saved_edits = 2
+    assert "was about to end, and now goes on" in order(world, "set", eval_patience="3").text
+
+
+def test_an_order_that_a_stopped_center_cannot_save_leaves_no_trace(tmp_path, monkeypatch):
+    train((world := World(TRAINERS)).join("a"), 10)
+    assert Snapshots(tmp_path / "snapshots").save(world.center.state_dict(0))
+    monkeypatch.setattr(Snapshots, "save", lambda *_: False)
+    with pytest.raises(OSError, match="could not be saved"):
+        stopped.carry_out(tmp_path, m.Order("1", "set", {"train.epochs": "9"}))
+    assert not (tmp_path / "config.yaml").exists() and not (tmp_path / "tensorboard" / "changes").exists()
 
 
 def test_a_retiring_worker_gets_no_more_data_and_leaves_once_it_has_delivered():

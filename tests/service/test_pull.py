@@ -9,17 +9,21 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from easgd import pull
+from easgd.cli import owner
 from easgd.leasing import template
 from easgd.protocol import messages as m
 from easgd.protocol.connection import Connection
 from easgd.protocol.links import LocalLink
+from easgd.protocol.security import Address
 from easgd.server import stopped
-from easgd.server.members import Limits
+from easgd.server.members import Limits, Member
 from easgd.server.service import Service
 from easgd.server.snapshots import Snapshots
+from easgd.server.template import TemplateInbox
 from easgd.util.errors import UsageError
 from easgd.util.memory import bytes_of
-from support.processes import TESTS
+from support.centers import Center
+from support.processes import TESTS, wait_until
 from support.world import World
 
 CHUNKS = 6
@@ -130,6 +134,29 @@ def test_a_filled_template_is_the_export_of_those_weights_without_the_files_that
     assert template.fill(template_of(tmp_path), weights, tmp_path / "got") == ["model.pt"]
     files = {path.name: path.read_bytes() for path in (tmp_path / "got").iterdir()}
     assert files == {name: (tmp_path / "wanted" / name).read_bytes() for name in ("a.safetensors", "config.json")}
+
+
+def test_a_template_is_taken_from_a_worker_that_seemed_lost_while_it_made_it():
+    inbox, (slow, other, stranger) = TemplateInbox(), (Member(name, "", 1, 0, 0, 0, 0) for name in "abc")
+    slow.offers_template = other.offers_template = True
+    assert inbox.is_wanted_of(slow, [slow, other]) and not inbox.is_wanted_of(other, [slow, other])
+    assert inbox.is_wanted_of(other, [other])
+    part = m.UploadTemplate(("a", "", 1), 0, 2)
+    assert not inbox.add(stranger, part, b"no") and inbox.add(slow, part, b"ok") and inbox.whole == b"ok"
+
+
+def test_a_center_whose_job_has_ended_stays_for_a_pull_that_is_under_way(tmp_path):
+    center = Center(tmp_path / "center")
+    worker = center.train(tmp_path / "worker", "train.epochs=1000", step_seconds=0.02)
+    wait_until(center.progress, "the job to begin")
+    with owner.connected(Address.parse(center.address), None, "the test", 20) as connection:
+        wait_until(lambda: isinstance(connection.call(m.PullStart("1"))[0], m.Offer), "the offer")
+        connection.call(m.Order("1", "finish"))
+        assert worker.wait() == 0
+        time.sleep(3)
+        assert isinstance(connection.call(m.PullPart("1", "center", 0))[0], m.Chunk)
+        connection.call(m.PullEnd("1"))
+    assert center.process.wait() == 0
 
 
 def test_an_export_that_transforms_its_weights_gives_no_template(tmp_path):

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -86,6 +87,7 @@ class JobShare:
         self.ends_job = False
         self._known, self._shared_plan = _JobState(), plan if self._island.size == 1 else None
         self._download: Download | None = None
+        self._template: bytes | None = None
         self._stop: object = None
         self.wait_seconds = self.evaluation_seconds = 0.0
 
@@ -217,6 +219,10 @@ class JobShare:
     def _follow(self, plan: m.Plan) -> None:
         if plan != self.plan:
             self._hooks.follow(plan)
+            for place, ahead in enumerate(list(self.untrained)):  # handed out under the old budget
+                self.untrained[place] = replace(
+                    ahead, progress=min(1.0, ahead.progress * self.plan.budget / plan.budget)
+                )
             self.plan = plan
 
     def _evaluate(self, is_final: bool) -> None:
@@ -228,9 +234,10 @@ class JobShare:
 
     def _send_template(self) -> None:
         assert self._hooks.export
-        made = template_of(self._hooks.export, self._controls.layout, self._island, self.note_held_up)
+        if self._template is None:  # making it may outlast the session in which it was asked for
+            self._template = template_of(self._hooks.export, self._controls.layout, self._island, self.note_held_up)
         if self._dispatcher:
-            self._dispatcher.upload_template(made)
+            self._dispatcher.upload_template(self._template)
 
     def _export(self, center: Tensor) -> dict[str, float]:
         """Each rank gets a folder, and the leader's is sent."""

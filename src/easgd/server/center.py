@@ -42,7 +42,7 @@ class Center:
     def __init__(self, limits: Limits, records: Records, now: float) -> None:
         self.limits, self._records = limits, records
         self.members = Members(limits)
-        self.orders, self._pulls = Orders(self.members), Pulls(self._begin_pull)
+        self.orders, self.pulls = Orders(self.members), Pulls(self._begin_pull)
         self._frozen: WeakSet[FrozenCenter] = WeakSet()
         self.job: Job | None = None
         self.closing = False
@@ -89,7 +89,7 @@ class Center:
             if isinstance(request, m.Order):
                 return m.encode(self.orders.answer(request, self.job if self.is_seeded else None, now))
             if isinstance(request, m.PullRequest):
-                return self._pulls.answer(request, now)
+                return self.pulls.answer(request, now)
             reply = self._answer_worker(request, payload, now)
         except m.ProtocolError as error:
             return m.encode(m.Refused(str(error)))
@@ -452,7 +452,7 @@ class Center:
     def keep_watch(self, now: float) -> None:
         """Announce lost workers, and end a job whose workers are there but get nowhere."""
         self.members.announce_losses(now)
-        self._pulls.drop_abandoned(now)
+        self.pulls.drop_abandoned(now)
         if not (present := self.members.present(now)):
             self._active_at = now  # workers may come back at any time
         elif self.job and self.is_seeded and (cause := self.job.stall(now, self._active_at, self.limits.stall)):

@@ -112,7 +112,7 @@ class Job:
             raise UsageError(f"the job has ended at {reached}; to extend it, set a budget beyond that")
         if plan.budget < handed_out:
             raise UsageError(f"the job is already at {reached}; to end it now, use finish")
-        if gives_more and self._training_is_over():
+        if gives_more and self.training_is_over():
             self._ending = self._concluded = self._eval_task = self._candidate = None
             self._is_told_to_end, self.scores.best.evaluations_since = False, 0
         self.scores.plan, self.edits = plan, self.edits + 1
@@ -212,7 +212,7 @@ class Job:
         """Leases that the worker has not seen yet, so that a lost reply loses none and a retry adds none."""
         held = self.ledger.held_by(worker := member.name)
         unseen = [lease for lease in held if lease.ticket > report.newest_ticket]
-        if unseen or not report.want or member.is_retiring or len(held) >= MAX_LEASES or self._training_is_over():
+        if unseen or not report.want or member.is_retiring or len(held) >= MAX_LEASES or self.training_is_over():
             return unseen
         lease = self.ledger.lease(worker, next(self._tickets), report.want, self.plan.budget, workers)
         return [lease] if lease else []
@@ -222,9 +222,7 @@ class Job:
             totals = self.ledger.totals
             if self._ending:
                 self._eval_task, self._uploads = (worker, EvalTask(next(self._tickets), "best")), {}
-            elif (last := self._training_is_over()) or self.scores.is_evaluation_due(
-                self._evaluated_at, totals.batches
-            ):
+            elif (last := self.training_is_over()) or self.scores.is_evaluation_due(self._evaluated_at, totals.batches):
                 self._candidate, self._candidate_is_last = FrozenCenter(center), last
                 self._candidate_at = msgspec.structs.replace(totals)
                 self._eval_task = worker, EvalTask(next(self._tickets), "candidate")
@@ -253,7 +251,7 @@ class Job:
 
     def describe(self, rows_per_second: float = 0.0) -> dict[str, Any]:
         totals, plan, outcome = self.ledger.totals, self.plan, self.outcome
-        rate = 0.0 if self._training_is_over() else rows_per_second
+        rate = 0.0 if self.training_is_over() else rows_per_second
         return {
             "status": outcome.status if outcome else "running",
             "progress": min(1.0, totals.batches / plan.budget),
@@ -303,7 +301,7 @@ class Job:
         ending = self.scores.ending(ledger.totals.batches if ledger.is_complete(self.plan.budget) else 0)
         return ending or ("stopped_early" if self._is_told_to_end else None)
 
-    def _training_is_over(self) -> bool:
+    def training_is_over(self) -> bool:
         return bool(self._ending or self._concluded or self._reason_to_end())
 
     def _eval_task_of(self, worker: str) -> EvalTask | None:

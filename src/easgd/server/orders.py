@@ -49,12 +49,16 @@ class Orders:
 
     def _set(self, job: Job, settings: dict[str, str]) -> Outcome:
         plan, changes = steering.revise(job.plan, settings)
-        is_extended = job.steer(plan, changes)
+        was_over, is_extended = job.training_is_over(), job.steer(plan, changes)
         text = "; ".join(f"{key} is now {_shown(new)} (was {_shown(old)})" for key, (old, new) in changes.items())
         text += f", from epoch {job.ledger.totals.batches / plan.per_epoch:.2f} on."
         logger.info("The job's owner has changed it: %s", text)
-        edits, more = job.edits, " The job had ended, and goes on once workers are started." * is_extended
-        return lambda _: self._once_saved(job, edits, text + more)
+        if is_extended:
+            text += " The job had ended, and goes on once workers are started."
+        elif was_over and not job.training_is_over():
+            text += " The job was about to end, and now goes on; to end it after all, use finish."
+        edits = job.edits
+        return lambda _: self._once_saved(job, edits, text)
 
     def _finish(self, job: Job) -> Outcome:
         job.end_now()

@@ -41,6 +41,9 @@ class Pulls:
         part = bytes_of(pull.center.peek(start)) if is_center else pull.template[start : start + m.CHUNK_VALUES]
         return m.encode(m.Chunk(pull.offer.exchanges, 1), part)
 
+    def __len__(self) -> int:
+        return len(self._pulls)
+
     def drop_abandoned(self, now: float) -> None:
         self._pulls = {name: pull for name, pull in self._pulls.items() if now - pull.heard_at < ABANDONED_SECONDS}
 

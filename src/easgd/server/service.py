@@ -84,6 +84,10 @@ class Service:
         with self._lock:
             return self._center.members.may_return(time.monotonic())
 
+    def is_being_pulled(self) -> bool:
+        with self._lock:
+            return len(self._center.pulls) > 0
+
     def close(self) -> Summary | None:
         """Take a last snapshot, and return the job's summary if there is a job."""
         self._closed.set()

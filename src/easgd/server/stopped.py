@@ -10,8 +10,22 @@ from easgd.server.center import Center
 from easgd.server.members import Limits
 from easgd.server.records import FolderRecords
 from easgd.server.snapshots import Snapshots
+from easgd.server.steering import Changes
 from easgd.util.errors import UsageError
 from easgd.util.files import lock_folder
+
+
+class _HeldRecords(FolderRecords):
+    """With no center running, a change that cannot be saved is not made, and must leave no trace."""
+
+    _change: tuple[m.Plan, int, Changes, bool] | None = None
+
+    def note_change(self, plan: m.Plan, at: int, changes: Changes, reopens: bool) -> None:
+        self._change = plan, at, changes, reopens
+
+    def release(self) -> None:
+        if self._change:
+            super().note_change(*self._change)
 
 
 def read_center(folder: Path) -> tuple[Center, float]:
@@ -30,7 +44,7 @@ def carry_out(folder: Path, order: m.Order) -> m.Reply:
         raise UsageError(f"if a center is running in {folder}, give its address instead ({error})") from None
     with ExitStack() as cleanup:
         cleanup.callback(lock.release)
-        records = cleanup.enter_context(closing(FolderRecords(folder)))
+        records = cleanup.enter_context(closing(_HeldRecords(folder)))
         state, center = _newest_state(folder), Center(Limits(), records, now := time.monotonic())
         center.load_state_dict(state, now, resumes=False)
         if isinstance(reply := center.orders.answer(order, center.job, now), m.Rejected):
@@ -40,6 +54,7 @@ def carry_out(folder: Path, order: m.Order) -> m.Reply:
         # The time of the old snapshot tells the next center for how long there was none.
         if not snapshots.save(changed | {"saved_at": state["saved_at"]}):
             raise OSError(f"the order could not be saved: {snapshots.error}")
+        records.release()
         center.job.saved_edits = center.job.edits
         return center.orders.answer(order, center.job, now)
 

@@ -1,5 +1,7 @@
 """Getting a job's export template from one of its workers; see `leasing/template.py`."""
 
+from weakref import WeakKeyDictionary
+
 from easgd.protocol import messages as m
 from easgd.server.members import Member
 
@@ -9,22 +11,25 @@ class TemplateInbox:
         self.whole = whole
         """Empty if the job's export cannot be made into one, and None until that is known."""
         self._maker: Member | None = None
-        self._parts = bytearray()
+        self._parts: WeakKeyDictionary[Member, bytearray] = WeakKeyDictionary()
+        """Of all who were asked. One that seemed lost may only have been busy making it."""
 
     def is_expected(self, live: list[Member]) -> bool:
         return self.whole is None and any(member.offers_template for member in live)
 
     def is_wanted_of(self, member: Member, live: list[Member]) -> bool:
         if self.whole is None and self._maker not in live and member.offers_template:
-            self._maker, self._parts = member, bytearray()
+            self._maker = member
+            self._parts.setdefault(member, bytearray())
         return self.whole is None and member is self._maker
 
     def add(self, member: Member, part: m.UploadTemplate, data: m.Buffer) -> bool:
         """Returns whether that completed it."""
-        if member is not self._maker or part.offset != len(self._parts):
+        if (parts := self._parts.get(member)) is None or part.offset != len(parts):
             return False
-        self._parts += data
-        if len(self._parts) < part.size:
+        parts += data
+        if len(parts) < part.size:
             return False
-        self.whole, self._maker, self._parts = bytes(self._parts), None, bytearray()
+        self.whole, self._maker = bytes(parts), None
+        self._parts.clear()
         return True
