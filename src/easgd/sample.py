@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from easgd.cli.command import exit_code, new_parser
+from easgd.leasing.exports import find_export
 from easgd.tasks.gpt import ExportedGPT
 from easgd.tasks.lora import ExportedAdapter
 from easgd.tasks.models.char_lstm import CharLSTM, CharLSTMConfig
@@ -23,7 +24,7 @@ from easgd.util.errors import UsageError
 def load(folder: Path) -> CharLSTM | ExportedGPT | ExportedAdapter:
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder")
-    folder = folder / "model" if (folder / "model").is_dir() else folder
+    folder = find_export(folder)
     try:
         if (folder / "adapter_config.json").exists():
             return ExportedAdapter(folder)

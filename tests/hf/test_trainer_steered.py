@@ -1,5 +1,6 @@
 """An `ElasticTrainer` job under its owner's commands."""
 
+import pytest
 import torch
 
 from support import hub
@@ -25,6 +26,9 @@ def test_its_adapter_is_pulled_its_rate_changed_and_a_machine_retired(base, tmp_
     wait_until(lambda: len(hub.rows_seen(folders["b"])) > rows + 400, "more steps")
     order("control", center.address, "finish")
     assert (b.result()["rates"][0], b.result()["rates"][-1]) == (0.02, 0.001)
+    speed = b.result()["speed"]
+    rows = speed["train_samples_per_second"] * speed["train_runtime"]
+    assert rows == pytest.approx(len(hub.rows_seen(folders["b"])), rel=0.1) and "ended before its budget" in b.output
     center.process.wait()
     order("pull", center.folder, "--best", "--output", tmp_path / "last")
     torch.testing.assert_close(hub.load_adapter(base, tmp_path / "last"), b.result()["weights"], rtol=0, atol=0)

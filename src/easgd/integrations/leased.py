@@ -37,6 +37,9 @@ WORKER_OPTIONS = ("num_workers", "persistent_workers", "multiprocessing_context"
 class _Sampler(ElasticSampler):
     _has_pure_export = True
 
+    def epoch_at(self, batches: int) -> float:
+        return batches / self._plan.per_epoch
+
 
 class LeasedTraining(Training):
     def __init__(self, trainer: Any, options: Mapping[str, Any], island: TrainerIsland) -> None:
@@ -82,6 +85,11 @@ class LeasedTraining(Training):
         self._replaced, callbacks[place] = (place, callbacks[place]), flow
         return self._batches(DataLoader(dataset, batch_sampler=self._sampler, **{n: getattr(loader, n) for n in names}))
 
+    def planned_samples(self, by_the_arguments: int) -> int:
+        trainer = self.trainer
+        rows = trainer._train_batch_size * trainer.args.gradient_accumulation_steps * self._place.ranks.size
+        return int(rows * trainer.state.max_steps)
+
     def note_loss(self, loss: Tensor) -> None:
         self._sampler.report(loss=loss)
 
@@ -124,7 +132,7 @@ class LeasedTraining(Training):
         budget = {"steps": args.max_steps} if args.max_steps > 0 else {"epochs": float(args.num_train_epochs)}
         return budget | {"rows": len(loader.dataset), "shuffle": not isinstance(sampler, SequentialSampler)}
 
-    def _join(self, order: dict[str, Any], dataset: Any, checkpoint: str | None) -> ElasticSampler:
+    def _join(self, order: dict[str, Any], dataset: Any, checkpoint: str | None) -> _Sampler:
         trainer, args = self.trainer, self.trainer.args
         best = args.metric_for_best_model if args.load_best_model_at_end else None
         return _Sampler(
@@ -176,6 +184,10 @@ class LeasedTraining(Training):
                 self._pass_on_evaluations()
                 yield batch
         self.is_running = False
+        if self._sampler.retired:
+            logger.warning("The job's owner has retired this machine. It keeps the center as it is now.")
+        elif self._sampler.summary and self._sampler.summary.status == "stopped_early":
+            logger.warning("The job was ended before its budget, by its owner or by a callback.")
         self._pass_on_evaluations()
         self.trainer.control.should_training_stop = True
 
@@ -203,7 +215,10 @@ class LeasedTraining(Training):
         for evaluation in self._sampler.take_evaluations():
             if evaluation.worker != self._sampler.worker_id and evaluation.metrics:
                 figures = ({best.removeprefix("eval_"): math.nan} if best else {}) | evaluation.metrics
+                # One that this machine has missed belongs to an earlier epoch.
+                now, trainer.state.epoch = trainer.state.epoch, self._sampler.epoch_at(evaluation.batches)
                 trainer.log(metrics := {f"eval_{name}": value for name, value in figures.items()})
+                trainer.state.epoch = now
                 with self._ending_the_job_on_a_stop():
                     handler = trainer.callback_handler
                     trainer.control = handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)

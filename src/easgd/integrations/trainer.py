@@ -153,10 +153,10 @@ class ElasticMixin(_Base):
         if not self._has_server:  # a center has chosen already, among the evaluations of all machines
             super()._load_best_model()
 
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+    def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
         assert self._training
         self._training.finish()
-        output = super()._finalize_training(*args, **kwargs)
+        output = super()._finalize_training(trial, self._training.planned_samples(num_train_samples), start_time)
         self._training.after_loading_the_best()
         return output
 

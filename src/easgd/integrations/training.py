@@ -35,6 +35,10 @@ class Training:
         """The optimizer and the scheduler are built and loaded. Returns the batches to train on."""
         raise NotImplementedError
 
+    def planned_samples(self, by_the_arguments: int) -> int:
+        """In `state.max_steps`. `Trainer` works its final speed out from them."""
+        return by_the_arguments
+
     def note_loss(self, loss: Tensor) -> None:
         pass
 

@@ -17,7 +17,7 @@ from easgd.core.layout import Layout
 from easgd.core.staging import CPU
 from easgd.exchange.island.group import Island
 from easgd.leasing import template
-from easgd.util.errors import ExchangeError
+from easgd.util.errors import ExchangeError, UsageError
 from easgd.util.files import write_json
 
 logger = logging.getLogger("easgd")
@@ -30,6 +30,18 @@ def label_export(folder: Path, task: str, format_version: int = WHOLE_FORMAT) ->
     write_json(folder / "easgd.json", {"format_version": format_version, "easgd": __version__, "task": task})
     for path in folder.rglob("*.safetensors"):  # the library lets only their owner read them
         shutil.copymode(folder / "easgd.json", path)
+
+
+def find_export(folder: Path) -> Path:
+    """Given the export itself, or the folder of its run."""
+    if (folder / "model").is_dir():
+        return folder / "model"
+    if (folder / "workers").is_dir() or (folder / "snapshots").is_dir():
+        raise UsageError(
+            f"{folder} holds no model yet. A center writes it to its own folder when the job ends; before that, or on "
+            "another machine, get it with: easgd pull HOST:PORT --output DIR"
+        )
+    return folder
 
 
 def save_center(path: Path, layout: Layout, center: Tensor, island: Island) -> None:

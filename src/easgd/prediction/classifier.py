@@ -16,7 +16,7 @@ from easgd.data.readers.images import read_images
 from easgd.data.readers.names import as_text
 from easgd.data.readers.source import Source
 from easgd.data.readers.table import TableFormat, open_table
-from easgd.leasing.exports import WITHOUT_FROZEN_FORMAT
+from easgd.leasing.exports import WITHOUT_FROZEN_FORMAT, find_export
 from easgd.tasks import image_classification, pretrained, text_classification
 from easgd.util.errors import UsageError
 
@@ -35,7 +35,7 @@ IMAGE_TASK = "easgd.tasks.image_classification.ImageClassification"
 
 class Export:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder / "model" if (folder / "model").is_dir() else folder
+        self._folder = find_export(folder)
         if not (self._folder / "easgd.json").is_file():
             raise UsageError(f"{folder} holds no model; give the run.dir of a finished run, or its model/ folder")
         with self._loading():

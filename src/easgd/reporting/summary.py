@@ -38,8 +38,9 @@ class Summary:
             f"{self.samples:,} samples in {self.seconds:.0f} s, {self.bytes_sent / 1e6:,.1f} MB sent."
         ]
         if self.succeeded:
-            lines.append(f"The best center is from step {self.best_step:,}:")
-            lines += [f"  {split:<5} {format_metrics(metrics)}" for split, metrics in self.metrics.items()]
+            metrics = {split: figures for split, figures in self.metrics.items() if figures}
+            lines.append(f"The best center is from step {self.best_step:,}{':' if metrics else '.'}")
+            lines += [f"  {split:<5} {format_metrics(figures)}" for split, figures in metrics.items()]
         if folder and self.succeeded:
             lines.append(f"The model is in {folder / 'model'}. To see the curves:")
             lines.append(f"  python -m easgd.dashboard {shlex.quote(str(folder))}")

@@ -27,7 +27,8 @@ class Progress:
         if self._first is None or progress < self._highest - SETBACK:  # the job has been extended
             self._first, self._highest = (now, progress), progress
         (began, progress_then), self._highest = self._first, max(self._highest, progress)
-        text = f"step {step:,}  loss {loss:.4f}  {samples_per_second:,.0f} samples/s"
+        decimals = 0 if samples_per_second >= 10 else 2
+        text = f"step {step:,}  loss {loss:.4f}  {samples_per_second:,.{decimals}f} samples/s"
         if progress > progress_then:
             text += f"  {tqdm.format_interval((now - began) * (1 - progress) / (progress - progress_then))} left"
         if self._on_terminal:
