@@ -46,7 +46,7 @@ def order_of(action: str, words: list[str]) -> m.Order:
 
 def control(arguments: argparse.Namespace) -> None:
     order, center = order_of(arguments.action, arguments.words), owner.center_or_folder(arguments.center)
-    if_late = "the order stands, and easgd.status shows how it goes on"
+    if_late = "the order stands, and `easgd status` shows how it goes on"
     if isinstance(center, Path):
         from easgd.server import stopped  # it loads torch
 

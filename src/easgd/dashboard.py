@@ -1,6 +1,6 @@
 """Open TensorBoard on easgd's own layout:
 
-    python -m easgd.dashboard RUN_DIR [--port 6006]
+    easgd dashboard RUN_DIR [--port 6006]
 
 Give a folder of runs to compare them. Further flags are TensorBoard's.
 """

@@ -1,6 +1,6 @@
 """Classify the rows of a file, or a folder of images, with a finished run's model:
 
-    python -m easgd.predict RUN_DIR FILE [--output FILE]
+    easgd predict RUN_DIR FILE [--output FILE]
 
 Each row keeps its place and its columns, and gains `prediction` and `probability`.
 """

@@ -99,8 +99,9 @@ def _download_once(connection: Connection, start: m.PullStart, wait: float) -> P
 
 def check_output(output: Path) -> None:
     """It is replaced as a whole, so it may hold nothing that a pull has not put there."""
-    if output.exists() and not output.is_dir():
-        raise UsageError(f"--output {output} is a file; give a folder")
+    for path in (output, *output.parents):
+        if path.exists() and not path.is_dir():
+            raise UsageError(f"{path} is a file; give a folder as --output")
     if Path.cwd().is_relative_to(output):
         raise UsageError("--output cannot be the current folder, or one above it; give a new one")
     ours: set[str] = set()

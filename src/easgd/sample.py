@@ -1,6 +1,6 @@
-"""Draw text from a finished run of +experiment=gpt, lm or lora:
+"""Draw text from a finished or pulled model of +experiment=gpt, lm or lora:
 
-python -m easgd.sample RUN_DIR --prompt "ROMEO:"
+easgd sample RUN_DIR --prompt "ROMEO:"
 """
 
 import argparse

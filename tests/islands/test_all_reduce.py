@@ -1,6 +1,8 @@
 """Islands over the all-reduce, against plain workers with twice the batch."""
 
+import logging
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -37,8 +39,11 @@ def centers(rank, kinds, size):
         optimizer = islands.build(model, **options)
         islands.train(model, optimizer, range(10), worker, part, size)
         midway = islands.flat(optimizer.center())
-        with optimizer.use_center(), torch.no_grad():
+        with torch.no_grad():
+            islands.loss_of(model, 9, 9)  # after which FSDP2 keeps the weights that it has gathered
+        with mock.patch.object(logging.Logger, "warning") as warning, optimizer.use_center(), torch.no_grad():
             loss = islands.loss_of(model, 9, 9)
+        warning.assert_not_called()
         islands.train(model, optimizer, range(10, 19 + 3 * worker), worker, part, size)
         optimizer.finish()
         found[name] = midway, loss, islands.flat(optimizer.center()), islands.flat(model.parameters())

@@ -53,7 +53,9 @@ def test_a_job_is_watched_pulled_steered_finished_and_extended(tmp_path):
     run("pull", center.address, "--output", pulled)
     assert (pulled / "easgd.json").exists()
 
-    assert "must be above 0" in run("control", center.address, "set", "train.epochs=900", "optimizer.lr=-1", code=2)
+    assert "must be a number above 0" in run(
+        "control", center.address, "set", "train.epochs=900", "optimizer.lr=-1", code=2
+    )
     assert "give its address instead" in run("control", folder, "finish", code=2)
     run("control", center.address, "set", "train.epochs=600", "optimizer.lr=1e-3")
     assert center.snapshot()["job"]["plan"]["budget"] == 600 * 30
@@ -133,6 +135,7 @@ def test_a_larger_budget_raises_the_rate_of_a_loop_that_fetches_ahead(tmp_path):
         ("control 127.0.0.1:1 retire", "one worker's name"),
         ("control 127.0.0.1:1 retire \udcff", "cannot be printed"),
         ("control nowhere finish", "neither a center's folder nor an address"),
+        ("pull {tmp} --output /dev/null/model", "/dev/null is a file"),
         ("pull {tmp} --output {tmp}/model", "has no snapshots of a center"),
     ],
 )

@@ -67,13 +67,13 @@ def test_a_change_reaches_every_worker_once_outlasts_a_restart_and_is_done_only_
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"optimizer_lr": "nan"}, "optimizer.lr=nan must be above 0"),
-        ({"optimizer_lr": "1", "train_epochs": "many"}, "train.epochs=many must be above 0"),
+        ({"optimizer_lr": "nan"}, "optimizer.lr=nan must be a number above 0"),
+        ({"optimizer_lr": "1", "train_epochs": "many"}, "train.epochs=many must be a number above 0"),
         ({"model_width": "3"}, "model.width cannot be changed in this job; these can: train.epochs"),
         ({"train_epochs": "9", "train_steps": "90"}, "give one budget"),
         ({"train_epochs": "1e300"}, "too large"),
         ({"train_tokens": "1e6"}, "does not count tokens"),
-        ({"train_epochs": "0.1"}, "already at epoch 0.5 (step 5); to end it now, use finish"),
+        ({"train_epochs": "0.1"}, "already at epoch 0.5 (train.steps=5); to end it now, use finish"),
         ({"schedule_name": "wavy"}, "one of constant, linear, cosine"),
     ],
 )
@@ -110,6 +110,17 @@ def test_a_job_that_was_told_to_finish_does_so_after_a_restart_and_can_then_be_e
     assert train(peer, 10).summary is None
     assert (summary := conclude(peer))["status"] == "completed" and summary["steps"] == 20
     assert "to extend it, set a budget beyond that" in order(world, "set", train_epochs="1").reason
+
+
+def test_finish_evaluates_the_center_only_once_the_work_under_way_is_in_it():
+    world = World(TRAINERS)
+    peer, gone = world.join("a"), world.join("b")
+    (lease,), _ = peer.report(want=3).leases, gone.report(want=3)
+    order(world, "finish")
+    assert peer.report().eval_task is None
+    assert peer.report(done=[(lease.ticket, 3, 3, 3)]).eval_task is None
+    world.now = 11
+    assert conclude(peer)["steps"] == 3
 
 
 def test_a_change_that_undoes_finish_says_so():

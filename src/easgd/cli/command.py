@@ -9,7 +9,7 @@ from easgd.util.errors import DivergedError, ExchangeError, UsageError
 
 def new_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(
-        f"easgd.{name}",
+        f"easgd {name}",
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,

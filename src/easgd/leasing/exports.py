@@ -95,7 +95,7 @@ def template_of(
         except Exception as error:  # a full disk, say, which need not end the training
             why = str(error)
     if island.is_leader:
-        logger.warning("easgd.pull will give only this job's weights, and not its whole export: %s", why)
+        logger.warning("`easgd pull` will give only this job's weights, and not its whole export: %s", why)
     return b""
 
 

@@ -254,7 +254,7 @@ class ElasticSampler(Sampler[list[int]]):
             raise ExchangeError(summary.error)
         if not self._steps:
             logger.warning(
-                "This center's job had no data left. easgd.control extends it; a new job needs another --dir."
+                "This center's job had no data left. `easgd control` extends it; a new job needs another --dir."
             )
         self._controls.finish_with(self._share.final_center())
         self.summary = summary

@@ -65,7 +65,7 @@ def say_what_differs(own: m.Plan, job: m.Plan, has_joined: bool) -> dict[str, st
         if has_joined:
             logger.info("%s is now %s for the whole job; it was %s", key, value, own.settings[key])
         else:
-            why = "A center's job keeps its settings until easgd.control changes them."
+            why = "A center's job keeps its settings until `easgd control` changes them."
             logger.warning("%s=%s is ignored: the job's is %s. %s", key, own.settings[key], value, why)
     return differing
 

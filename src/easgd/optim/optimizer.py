@@ -336,6 +336,8 @@ class ElasticOptimizer(Optimizer):
     def _warn_of_changed_constants(self, layout: Layout) -> None:
         """Whenever the center is taken for a model, and never in a step, since it waits for the device."""
         if self._counters.rates.workers > 1:
+            if layout.is_sharded:  # or the copies that FSDP2 has gathered would pass for other tensors
+                layout.refresh()
             self._constants.warn_of_changes(layout)
 
     def _center_parts(self, layout: Layout) -> Parts | Tensor:

@@ -104,7 +104,7 @@ class Job:
         handed_out, reopens = self.ledger.next, self.has_ended
         reached = f"epoch {handed_out / plan.per_epoch:.4g}"
         if plan.batches_per_step:
-            reached += f" (step {math.ceil(handed_out / plan.batches_per_step):,})"
+            reached += f" (train.steps={math.ceil(handed_out / plan.batches_per_step)})"
         gives_more = any(key in changes for key in (*BUDGETS, "eval.patience")) and not self.ledger.is_complete(
             plan.budget
         )
@@ -193,7 +193,7 @@ class Job:
     ) -> tuple[list[Lease], EvalTask | None]:
         """A far slower worker evaluates nothing and loses its last data, so that the job never waits long for it."""
         self._plot_workers(len(live))
-        if report.want and not self.ledger.has_data(self.plan.budget):
+        if report.want and (self._is_told_to_end or not self.ledger.has_data(self.plan.budget)):
             stragglers = {other.name for other in live if other.holds_up(member)}
             self.ledger.reclaim(stragglers.__contains__)
         if leases := self._leases_for(member, report, len(live)):
@@ -218,7 +218,9 @@ class Job:
         return [lease] if lease else []
 
     def _eval_task_for(self, worker: str, center: Tensor, is_fast: bool) -> EvalTask | None:
-        if is_fast and self._eval_task is None and self._concluded is None:
+        # The last center should hold the work that was under way when the job was told to end.
+        is_delivering = self._is_told_to_end and not self._ending and self.ledger.has_leases()
+        if is_fast and self._eval_task is None and self._concluded is None and not is_delivering:
             totals = self.ledger.totals
             if self._ending:
                 self._eval_task, self._uploads = (worker, EvalTask(next(self._tickets), "best")), {}

@@ -58,6 +58,9 @@ class Ledger:
     def has_data(self, budget: int) -> bool:
         return bool(self._returned) or self.next < budget
 
+    def has_leases(self) -> bool:
+        return any(self._leases.values())
+
     def is_complete(self, budget: int) -> bool:
         return self.next >= budget and self.totals.batches == self.next
 

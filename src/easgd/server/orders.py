@@ -69,7 +69,7 @@ class Orders:
             if summary := job.outcome:
                 return m.Refused(summary.error) if summary.error else m.Done(summary.describe(None))
             if self._members.live(now):
-                return m.Pending("the last evaluation and the export are under way")
+                return m.Pending("the workers deliver their work, and then evaluate and export the center")
             return self._once_saved(job, edits, "The job ends once a worker joins, which must evaluate and export it.")
 
         return outcome

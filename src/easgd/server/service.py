@@ -42,7 +42,7 @@ class Service:
             logger.info("The center resumes from its snapshot, after %d exchanges", self._center.version)
             if self._center.job and self._center.job.outcome:
                 logger.info(
-                    "The job in %s has already finished. easgd.control can extend it; a new one needs another folder.",
+                    "The job in %s has already finished. `easgd control` extends it; a new one needs another folder.",
                     folder,
                 )
         self._lock, self._closed = threading.Lock(), threading.Event()

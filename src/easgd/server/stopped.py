@@ -5,6 +5,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from filelock import Timeout
+
 from easgd.protocol import messages as m
 from easgd.server.center import Center
 from easgd.server.members import Limits
@@ -41,7 +43,9 @@ def carry_out(folder: Path, order: m.Order) -> m.Reply:
     try:
         lock = lock_folder(folder, "center", wait=0.0)
     except UsageError as error:
-        raise UsageError(f"if a center is running in {folder}, give its address instead ({error})") from None
+        if isinstance(error.__context__, Timeout):
+            raise UsageError(f"a center is running in {folder}; give its address instead") from None
+        raise
     with ExitStack() as cleanup:
         cleanup.callback(lock.release)
         records = cleanup.enter_context(closing(_HeldRecords(folder)))

@@ -1,5 +1,6 @@
 """Making each node one worker: which ranks are which worker, and running a model under DDP or FSDP2."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -117,9 +118,10 @@ class Parallel:
             if device.type == "cuda":
                 refuse_sparse_gradients(model, "island=ddp on GPUs")
             # The optimizer sees to the buffers: the first rank's are the island's.
-            self._root = DistributedDataParallel(
-                _Root(model), process_group=place.group, broadcast_buffers=False, find_unused_parameters=True
-            )
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.11 lacks its successor
+                self._root = DistributedDataParallel(
+                    _Root(model), process_group=place.group, broadcast_buffers=False, find_unused_parameters=True
+                )
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(model, *arguments)`. Every rank must make as many calls."""

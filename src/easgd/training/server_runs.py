@@ -125,7 +125,7 @@ def run_dialling(worker: Worker, folder: Path, progress: Progress) -> int:
     if dist.is_initialized():
         dist.destroy_process_group()
     if summary and place.is_leader and worker.counts.steps == steps_before:
-        logger.warning("This center's job had no data left. easgd.control extends it; a new job needs another --dir.")
+        logger.warning("This center's job had no data left. `easgd control` extends it; a new job needs another --dir.")
     if summary is None and job.has_retired:
         logger.info("%s has retired, as the job's owner asked. The same command joins again.", worker.name)
         return 0

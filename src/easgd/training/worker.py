@@ -141,7 +141,7 @@ class Worker:
                 losses.append(loss.detach() * (len(rows) / sum(len(rows) for rows, _ in passes)))
             self._scaler.unscale_(self.optimizer)
             norm = self._shape_gradients(self.counts.steps, self._noise_generator())
-        self._scaler.step(self.optimizer)
+            self._scaler.step(self.optimizer)
         self._scaler.update()
         self.counts.steps += 1
         self.counts.samples += samples

@@ -33,7 +33,9 @@ def parse_value(key: str, text: str, hint: Any) -> Any:
     try:
         return msgspec.convert(text, hint, strict=False)
     except msgspec.ValidationError:
-        raise UsageError(f"{key}={text} must be {_description(hint)}") from None
+        allowed = _description(hint) or ""
+        kind = "a number " if allowed.startswith("above") else "a whole number of " if allowed.startswith("at") else ""
+        raise UsageError(f"{key}={text} must be {kind}{allowed}") from None
 
 
 def check_limits(schema: Any, values: dict[str, Any], prefix: str) -> None:
