@@ -70,6 +70,24 @@ def test_a_state_of_format_3_goes_on_in_islands_of_another_kind():
     torch.testing.assert_close(*run_ranks(4, from_an_islands_state)[0], rtol=0, atol=1e-4)
 
 
+def from_streaming_islands_states(rank):
+    saved = torch.load(FIXTURES.parent / "format-3" / "optimizers-streaming.pt", weights_only=True)[rank // 2]
+    model = islands.wrap(network := islands.network(width=12), "ddp", islands.own_group(2))
+    optimizer = islands.build(model, rule="streaming", tau=4, delay=2, wire="int8", center_momentum=0.5, fragments=1)
+    network.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    again, before = optimizer.state_dict()["elastic"], saved["optimizer"]["elastic"]
+    for kind in ("residuals", "averages"):
+        torch.testing.assert_close(again[kind], before[kind], rtol=0, atol=0)
+    islands.train(model, optimizer, range(9, 16), *divmod(rank, 2), 2)
+    optimizer.finish()
+    return islands.flat(optimizer.center()), saved["center_after_16_steps"]
+
+
+def test_streaming_states_of_format_3_open_whole_and_go_on():
+    torch.testing.assert_close(*run_ranks(4, from_streaming_islands_states)[0], rtol=0, atol=2e-3)
+
+
 def test_an_exported_classifier_predicts(tmp_path):
     (tmp_path / "texts.txt").write_text("a saw\na cat\n")
     predictor = command("easgd.predict", FIXTURES / "classifier", tmp_path / "texts.txt")
