@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import easgd
 from easgd.core.layout import Layout
 from easgd.core.staging import CPU
+from easgd.exchange.client import streaming
 from easgd.exchange.island.formation import form_island
 from easgd.exchange.island.membership import claim_of
 from easgd.leasing.exports import template_of
@@ -28,6 +29,7 @@ SETTINGS = [
 
 def alone_on_a_center(rank, kind, address, options, width=37):
     size, seed = dist.get_world_size(), rank // 2 * (kind == "hybrid")  # the second replica must take the first's
+    streaming.QUICK_SECONDS = 1e9  # or the machine's load would choose the encoding of the last round
     group = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")) if kind == "hybrid" else dist.group.WORLD
     model = islands.wrap(islands.network(width, seed), "fsdp2" if kind == "hybrid" else kind, group)
     optimizer = islands.build(model, server=address, **options)

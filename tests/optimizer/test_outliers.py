@@ -93,14 +93,14 @@ def test_warm_up_a_raised_rate_and_new_data_are_no_outliers(caplog):
 @pytest.mark.parametrize("rule", ["elastic", "delayed"])
 def test_a_slow_worker_and_one_back_from_an_outage_are_no_outliers(tmp_path, caplog, rule):
     center = Center(tmp_path)
-    slow, fast = (Bowl(1e-3, server=center.address, rule=rule).step(40) for _ in range(2))
+    slow, fast = (Bowl(1e-3, server=center.address, rule=rule, worker_id=name).step(40) for name in ("slow", "fast"))
     fast.target = slow.target = 30.0
     fast.step(400, lr=0.05), slow.step(12)  # the center has gone far while one stood still
     center.stop()
     fast.target = 60.0
     fast.step(500)
     center.start()
-    wait_until(lambda: fast.step() and "has restarted" in caplog.text, "the workers to notice")
+    wait_until(lambda: fast.step() and "fast has joined it again" in caplog.text, "the worker to notice")
     fast.step(300).optimizer.finish()
     assert "dropped" not in caplog.text and fast.error() < 1
 

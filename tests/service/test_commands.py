@@ -36,7 +36,7 @@ def files_in(folder):
 
 def test_a_job_is_watched_pulled_steered_finished_and_extended(tmp_path):
     center, job = (
-        Center(tmp_path / "center", "--metrics", "0", "--linger", 4),
+        Center(tmp_path / "center", "--metrics", "0", "--linger", 7),
         ["train.epochs=500", "schedule.name=constant"],
     )
     folder, pulled = center.folder, tmp_path / "pulled"
