@@ -134,7 +134,8 @@ def test_past_the_outage_limit_a_worker_saves_and_exits_and_later_seeds_a_new_ce
     center.stop(signal.SIGKILL)
     assert worker.wait() == 1 and "out of reach" in worker.output and "saved a checkpoint" in worker.output
     (own,) = (folder / "workers").iterdir()
-    assert runs.checkpoint(own)["step"] == len(runs.rows_seen(folder, 0)) - 1
+    # It may give up within a step, which is then lost, or between two.
+    assert len(runs.rows_seen(folder, 0)) - runs.checkpoint(own)["step"] in (0, 1)
     shutil.rmtree(center.folder)
     center.start()
     assert center.train(folder, *settings).wait() == 0

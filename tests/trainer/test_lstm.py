@@ -97,7 +97,12 @@ def test_a_sparse_embedding_trains_with_momentum_sgd(tmp_path):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("workers", "settings"),
-    [(1, []), (2, ["easgd.fragments=4"]), (2, ["easgd.fragments=4", "exchange=server"])],
+    # One run has the shipped budget. The others are shorter, to save time.
+    [
+        (1, ["train.epochs=8"]),
+        (2, ["easgd.fragments=4"]),
+        (2, ["easgd.fragments=4", "exchange=server", "train.epochs=10"]),
+    ],
     ids=["bare", "allreduce", "server"],
 )
 def test_the_main_job_reaches_73_percent(tmp_path, workers, settings):
