@@ -28,7 +28,8 @@ def parts(address, **options):
 
 
 def loop(address, name, batch_size, accumulate=1, loaders=0, breaks_at=None):
-    data, model, optimizer = parts(address, worker_id=name)
+    # On a busy machine the rule would choose two bits and long periods, whose errors outlast so short a job.
+    data, model, optimizer = parts(address, worker_id=name, tau=4, wire="float32")
 
     def evaluate():
         model.eval()

@@ -88,6 +88,23 @@ def test_no_share_is_kept_for_a_worker_that_has_died_or_is_joining_and_a_latecom
     assert own == sorted(own, reverse=True) and own[4] > 0.95 and own[-1] == 0.5
 
 
+def test_a_late_update_gets_only_the_share_that_the_others_left_meanwhile():
+    shares = Shares()
+    steady, late = everyone = [Member(name, "", 1, 0, 0, 0, 0, steps_per_second=10) for name in "ab"]
+
+    def push(member, now, seconds=1):
+        steady.last_step = late.last_step = now  # both train all the while
+        member.note_push(slice(0, 1), now)
+        shares.weigh(member, everyone, m.Work(10 * seconds, 1.0, None, 10 * now), 0, 1.0, now)
+        return member.share
+
+    assert [push(member, now) for now in range(1, 6) for member in everyone] == [0.5] * 10
+    meanwhile = [push(steady, now) for now in range(6, 16)]
+    assert meanwhile == [0.5] * 2 + [1] * 8
+    assert sum(meanwhile) + 10 * push(late, 15, seconds=10) == pytest.approx(10)
+    assert [push(member, now) for now in (16, 17) for member in everyone][-2:] == [0.5, 0.5]
+
+
 def test_a_fetch_is_held_for_a_comparable_worker_that_is_just_behind_and_for_no_other():
     def awaits(reached=20, pushed_at=9.9, period=1.0, steps_per_second=10, **fields):
         member, other = (Member(name, "", 1, 0, 0, 0, 0, steps_per_second=10, period=1.0) for name in "ab")

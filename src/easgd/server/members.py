@@ -63,6 +63,8 @@ class Member:
     joined_at: tuple[float, float] = (0.0, 0.0)
     pushed_at: dict[int, tuple[float, float]] = field(default_factory=dict)
     """The time and the job's total work, when it joined and at each chunk's last update."""
+    given_away: dict[int, float] = field(default_factory=dict)
+    """Since each chunk's last update: the shares that other workers have had, times the seconds that those covered."""
     last_push: tuple[float, int] | None = None
     """Its time, and where its chunk ended."""
     period: float = 0.0

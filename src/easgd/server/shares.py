@@ -49,7 +49,23 @@ class Shares:
         if len(training) > 1 or not work.steps:  # a worker that stood still while others went on has done less
             expected = (self.total - total_then) / sum(speeds)
             member.share *= min(1.0, SLACK * rows / max(expected, 1e-9))
+        member.share = _claim(member, everyone, offset, since, now)
         return momentum
+
+
+def _claim(member: Member, everyone: Iterable[Member], offset: int, since: float, now: float) -> float:
+    """The member's share, cut to what the others have left of its update's span of time. Theirs will be cut likewise.
+
+    While a worker's updates are held up, the others take over its share. Its late update has much the same progress in
+    it as theirs had, so a full share would count that twice, and the center would overshoot.
+    """
+    given_away = member.given_away.pop(offset, 0.0)
+    share = min(member.share, max(0.0, 1 - given_away / (now - since))) if now > since else member.share
+    for other in everyone:
+        if other is not member:
+            overlap = now - max(since, other.pushed_at.get(offset, other.joined_at)[0])
+            other.given_away[offset] = other.given_away.get(offset, 0.0) + share * overlap
+    return share
 
 
 def _trust(member: Member) -> float:
