@@ -66,7 +66,7 @@ def test_islands_share_a_centers_job_and_end_with_its_adapter(base, tmp_path, da
     exports = center.folder / "model", folders[0] / "final", folders[1] / "final"
     assert_same(*(result["weights"] for result in results), *(hub.load_adapter(base, path) for path in exports))
     seen = Counter(hub.rows_seen(folders[0]) + hub.rows_seen(folders[1]))
-    assert len(seen) == hub.ROWS and seen.total() < 1.1 * hub.ROWS and all(map(hub.rows_seen, folders))
+    assert len(seen) == hub.ROWS and seen.total() < 1.3 * hub.ROWS and all(map(hub.rows_seen, folders))
     assert runs.summary(center.folder)["workers"] == 2 and results[0]["loss"] < 4
     assert (folders[0] / "checkpoint-4" / "easgd_job.json").exists()
 

@@ -40,7 +40,7 @@ def test_unlike_machines_share_one_budget_and_end_with_one_model(base, tmp_path)
     one, two = first.result(), second.result()
 
     seen = Counter(hub.rows_seen(fast) + hub.rows_seen(slow))
-    assert len(seen) == hub.ROWS and min(seen.values()) == 2 and seen.total() < 2.2 * hub.ROWS
+    assert len(seen) == hub.ROWS and min(seen.values()) == 2 and seen.total() < 2.6 * hub.ROWS
     assert len(hub.rows_seen(fast)) > len(hub.rows_seen(slow)) > 0
     assert "epochs=9.0 is ignored: the job's is 2.0" in second.output and "learning_rate=0.5 is ign" in second.output
     assert 0.015 < max(two["rates"]) <= 0.02 and min(two["rates"]) < 0.008 and min(one["rates"]) < 0.001

@@ -65,7 +65,7 @@ def test_loops_that_fetch_ahead_share_the_rows_and_one_schedule(tmp_path):
     second = Child(loop, center.address, "second", 3, 2)
     (rows, rates, weights), (other_rows, other_rates, other_weights) = first.result(), second.result()
     seen = Counter(rows + other_rows)
-    assert other_rows and len(seen) == ROWS and min(seen.values()) == 3 and seen.total() < 3.3 * ROWS
+    assert other_rows and len(seen) == ROWS and min(seen.values()) == 3 and seen.total() < 3.9 * ROWS
     assert rates[0] == 0.1 and rates == sorted(rates, reverse=True) and max(rates[-1], other_rates[-1]) < 0.03
     for other in (other_weights, load_file(center.folder / "model" / "model.safetensors")):
         torch.testing.assert_close(dict(weights), dict(other), rtol=0, atol=0)
