@@ -151,7 +151,8 @@ def test_a_sampler_splits_an_islands_rows_and_all_end_with_the_exported_center(t
     ranks = [*start_ranks(2, sampling, "fsdp2", center.address, 3), Child(sampling, 0, None, center.address, 4)]
     seen, losses, weights, evaluations = zip(*(rank.result() for rank in ranks), strict=True)
     rows = [row for own in seen for row in own]
-    # A faster worker may repeat a slow one's last rows. Ranks that all trained the same rows would repeat far more.
+    assert seen[0] != seen[1]
+    # On a busy machine, a faster worker may repeat a slow one's last rows.
     assert set(rows) == set(range(401)) and 802 <= len(rows) < 1.3 * 802 and min(map(len, seen)) > 0
     exported = load_file(tmp_path / "model" / "model.safetensors")
     expected = islands.flat(exported[name] for name, _ in islands.network().named_parameters())

@@ -59,7 +59,8 @@ def test_a_hosted_center_leases_rows_to_unlike_nodes(tmp_path):
     summary = runs.summary(folder)
     assert (summary["workers"], summary["samples"]) == (3, 8 * 240) and summary["metrics"]["test"]["accuracy"] > 0.8
     seen = Counter(row for rank in range(6) for rows in runs.rows_seen(folder, rank) for row in rows)
-    # A faster worker may repeat a slow one's last rows. Ranks that all trained the same rows would repeat far more.
+    assert runs.rows_seen(folder, 0) != runs.rows_seen(folder, 1)
+    # On a busy machine, a faster worker may repeat a slow one's last rows.
     assert len(seen) == 240 and min(seen.values()) == 8 and seen.total() < 1.3 * 8 * 240
 
 

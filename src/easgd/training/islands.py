@@ -59,9 +59,12 @@ def find_place(job: RankGroup, kind: str | None, local_rank: int, device: torch.
         formed = dist.new_group(members, timedelta(seconds=job.timeout), "nccl" if all(own_gpus) else "gloo")
         group = formed if job.rank in members else group
     worker = next(index for index, members in enumerate(workers.values()) if job.rank in members)
-    if group is None:
-        return Place(worker, tuple(workers))
-    return Place(worker, tuple(workers), kind, group, RankGroup(group, job.timeout, device=device))
+    place = Place(worker, tuple(workers))
+    if group is not None:
+        place = Place(worker, tuple(workers), kind, group, RankGroup(group, job.timeout, device=device))
+    # A rank that refused its place and left while another was still connecting would hide the cause from that one.
+    job.gather(None, "forming islands")
+    return place
 
 
 def shard(root: nn.Module, place: Place, device: torch.device) -> None:
