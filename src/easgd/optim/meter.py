@@ -26,9 +26,9 @@ class Meter:
         self._learning_rate = self._optimizer.param_groups[0].get("lr", 0.0)
 
     def add_figures(self, figures: Mapping[str, Tensor | float]) -> None:
-        """Such as the loss. Each is read as its mean."""
+        """Such as the loss. Each is read as its mean, and kept as a copy: a CUDA graph overwrites its outputs."""
         for name, value in figures.items():
-            self._figures[name].append(torch.as_tensor(value).detach())
+            self._figures[name].append(torch.as_tensor(value).detach().clone())
 
     def read(self, job_wait_seconds: float) -> dict[str, float]:
         """`job_wait_seconds` is all the time so far that the job has kept this worker waiting between steps."""
