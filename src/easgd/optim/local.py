@@ -104,6 +104,14 @@ def _rate(value: Any) -> float:
     return float(value) if isinstance(value, Real) or (isinstance(value, Tensor) and value.is_cpu) else 1.0
 
 
+def _starts_without_state(kind: Callable[..., Optimizer]) -> bool:
+    """Then its next step builds the state anew, with the constants in it, such as an 8-bit optimizer's code books."""
+    try:
+        return not kind([torch.zeros(1, 1, requires_grad=True)], lr=1e-3).state
+    except Exception:  # it needs other arguments
+        return False
+
+
 class LocalStep:
     """Drives the wrapped optimizer, and makes up for what stock optimizers lack."""
 
@@ -140,7 +148,7 @@ class LocalStep:
     def forget(self) -> None:
         """Drop the momentum and gradients of weights that have just been replaced."""
         self.optimizer.zero_grad()
-        if self._builds_state_lazily:
+        if self._builds_state_lazily or _starts_without_state(type(self.optimizer)):
             self.optimizer.state.clear()
             return
         for state in self.optimizer.state.values():
