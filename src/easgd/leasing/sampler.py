@@ -5,14 +5,12 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
 from torch import Tensor
-from torch.nn.modules.module import register_module_forward_hook
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Sampler
 
@@ -20,6 +18,7 @@ from easgd.data.shuffle import LazyShuffle, derive_seed
 from easgd.exchange.client.connector import AddressConnector, ThreadConnector
 from easgd.leasing.dispatcher import Assignment
 from easgd.leasing.exports import label_export, save_center
+from easgd.leasing.liveness import reporting_forward_passes
 from easgd.leasing.schedule import Follower
 from easgd.leasing.share import Hooks, JobShare, say_what_differs
 from easgd.optim.controls import Controls
@@ -287,22 +286,16 @@ class ElasticSampler(Sampler[list[int]]):
         if export_to:
             self._export_center(center, export_to)
             return {}
-        with self._controls.holding(center), self._staying_alive():
+        with self._controls.holding(center), reporting_forward_passes(self._share.beat):
             return {name: float(value) for name, value in self._evaluate().items()} if self._evaluate else {}
 
     def _export_center(self, center: Tensor, folder: Path) -> None:
-        with self._controls.holding(center), self._staying_alive():
+        with self._controls.holding(center), reporting_forward_passes(self._share.beat):
             if self._export:
                 self._export(folder)
             else:
                 save_center(folder / "model.safetensors", self._controls.layout, center, self._island)
         label_export(folder, "easgd.ElasticSampler")
-
-    @contextmanager
-    def _staying_alive(self) -> Iterator[None]:
-        """A long evaluation takes no step. Its forward passes show the center that this worker is not stuck."""
-        with register_module_forward_hook(lambda *_: self._share.beat()):
-            yield
 
 
 def _unused_connector(controls: Controls) -> AddressConnector:
