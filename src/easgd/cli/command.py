@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 
 from easgd.util.errors import DivergedError, ExchangeError, UsageError
+from easgd.util.platforms import refuse_windows
 
 
 def new_parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -23,6 +24,7 @@ def print_error(error: Exception) -> None:
 def exit_code(action: Callable[[], int | None], report: Callable[[Exception], None] = print_error) -> int:
     """Runs `action`. Wrong input gives 2 and an expected failure 1, both without a traceback."""
     try:
+        refuse_windows()
         return action() or 0
     except (UsageError, ExchangeError, DivergedError, OSError) as error:
         report(error)

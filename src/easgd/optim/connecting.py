@@ -15,6 +15,7 @@ from easgd.exchange.island.formation import form_island
 from easgd.exchange.island.membership import Claim
 from easgd.exchange.island.replicas import share_shards
 from easgd.util.errors import UsageError
+from easgd.util.platforms import refuse_windows
 
 
 def connect(
@@ -35,6 +36,7 @@ def connect(
         return among_ranks, options
     if process_group is not None:
         raise UsageError("give process_group or server, not both: a server's workers need no process group")
+    refuse_windows()
     if isinstance(server, Connector):
         connector = server
     else:
