@@ -4,7 +4,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 from torch.nn.modules import module
 
@@ -12,12 +11,13 @@ LOOK_SECONDS = 0.1
 _HOOK_KEY = -1
 """Torch numbers its own hooks from 0."""
 
-_passes = SimpleNamespace(any=False)
+_has_run = False
 
 
 def _note_pass(*_: object) -> None:
     """It only stores a constant, which `torch.compile` repeats after its graph without breaking that."""
-    _passes.any = True
+    global _has_run
+    _has_run = True
 
 
 @contextmanager
@@ -26,9 +26,10 @@ def reporting_forward_passes(report: Callable[[], None]) -> Iterator[None]:
     ended = threading.Event()
 
     def watch() -> None:
+        global _has_run
         while not ended.wait(LOOK_SECONDS):
-            if _passes.any:
-                _passes.any = False
+            if _has_run:
+                _has_run = False
                 report()
 
     threading.Thread(target=watch, name="easgd-liveness", daemon=True).start()
