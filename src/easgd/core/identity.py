@@ -19,3 +19,10 @@ def identity_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any], here
         return f"the data differs: its fingerprint is {ours.get('data')} in {here} but {theirs.get('data')} in {there}"
     difference = describe_difference(ours.get("weights", []), theirs.get("weights", []), here, there)
     return difference and f"the model differs: {difference}"
+
+
+def local_difference(ours: Mapping[str, str], theirs: Mapping[str, str], here: str, there: str) -> str | None:
+    """A warning that names every setting of the local step in which two workers differ."""
+    differing = [key for key in ours if theirs.get(key, ours[key]) != ours[key]]
+    named = "; ".join(f"{key} is {ours[key]} in {here} but {theirs[key]} in {there}" for key in differing)
+    return f"{named}. Each worker trains with its own, and the center averages the results" if named else None

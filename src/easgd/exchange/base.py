@@ -76,7 +76,9 @@ class ExchangeContext:
         state: ElasticState,
         counters: Counters,
         constants: Mapping[str, Fingerprint],
+        local_settings: Mapping[str, str],
     ) -> None:
+        self.local_settings = local_settings
         self.options, self.layout, self.state, self.counters = options, layout, state, counters
         self.constants, self.island = constants, options.island
         count = options.fragments

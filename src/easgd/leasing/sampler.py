@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -97,6 +98,7 @@ class ElasticSampler(Sampler[list[int]]):
         settings: Mapping[str, Any] | None = None,
         resume: Mapping[str, Any] | None = None,
     ) -> None:
+        optimizer = getattr(optimizer, "optimizer", optimizer)  # as Accelerate and Lightning wrap it
         self._controls = Controls(optimizer)
         connector = _unused_connector(self._controls)
         _check_sizes(rows, epochs, steps, batch_size=batch_size, accumulate=accumulate, evaluate_every=evaluate_every)
@@ -146,6 +148,7 @@ class ElasticSampler(Sampler[list[int]]):
             if client:
                 client.close()
             raise
+        self._controls.stay_in_job()
         self._share.follow_plan()
         self._has_joined, self._steps_at_joining = True, self._plan.budget
         self._meter, self._steps, self._steps_at_last_end = Meter(optimizer), 0, -1
@@ -186,6 +189,8 @@ class ElasticSampler(Sampler[list[int]]):
         If the job's budget changes after joining, the schedule is stretched over the new one.
         """
         steps = steps or self._steps_at_joining
+        if not isinstance(scheduler, LRScheduler):
+            scheduler = getattr(scheduler, "scheduler", scheduler)  # as Accelerate wraps it
         if id(scheduler) not in self._followers:
             self._followers[id(scheduler)] = Follower(scheduler)
         self._followers[id(scheduler)].move_to(min(int(self.progress * steps), steps - 1), self.revision)
@@ -215,6 +220,7 @@ class ElasticSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         """It may end before the job does, so that the batches that a `DataLoader` has fetched ahead get their steps."""
+        _refuse_sharding_by(sys._getframe(1).f_locals.get("self"))
         if self.finished:
             return
         share = self._share
@@ -306,6 +312,12 @@ def _unused_connector(controls: Controls) -> AddressConnector:
             "ElasticSampler needs an optimizer with server='host:port'; over the all-reduce, use DistributedSampler"
         )
     return connector
+
+
+def _refuse_sharding_by(caller: object) -> None:
+    """Accelerate's wrapper keeps one batch in every few, and the sampler would count the others as trained on."""
+    if type(caller).__name__ == "BatchSamplerShard":
+        raise UsageError("the sampler already gives each rank its own rows, so leave its DataLoader out of `prepare`")
 
 
 def _check_sizes(rows: int | None, epochs: float | None, steps: int | None, **counts: int | None) -> None:

@@ -1,6 +1,6 @@
 """What a job needs of an optimizer beyond its public surface."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from torch import Tensor, nn
@@ -42,6 +42,15 @@ class Controls:
         """Start as the first step would, and if a connector is given, through that one."""
         self.optimizer._connector = connector or self.connector
         return self.optimizer._running or self.optimizer._start()
+
+    def stay_in_job(self) -> None:
+        """From now on, loading a state must not end the exchange: the job's leases depend on it."""
+        self.optimizer._joined_at = self.optimizer._elastic.step
+
+    def compare(self, settings: Mapping[str, str], *, only: bool = False) -> None:
+        """Before joining: warn also, or `only`, if other workers differ in these settings."""
+        local = self.optimizer._local
+        local.settings = {**({} if only else local.settings), **settings}
 
     def catch_up(self) -> None:
         """`synchronize` without its last period, for which a job that has been told to stop may have no time."""

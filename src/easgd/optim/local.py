@@ -1,8 +1,9 @@
 """A worker's own step between exchanges: the paper's momentum SGD, and driving any other optimizer."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from easgd.optim.gradients import gradient_values
 from easgd.util.errors import UsageError
 
 Closure = Callable[[], Any]
+
+# The learning rate may suit each worker's batch size. The others choose an implementation, or count steps.
+_EACH_WORKERS_OWN = ("lr", "foreach", "fused", "capturable", "differentiable", "step", "k", "d", "train_mode")
 
 
 class LookaheadSGD(Optimizer):
@@ -104,6 +108,25 @@ def _rate(value: Any) -> float:
     return float(value) if isinstance(value, Real) or (isinstance(value, Tensor) and value.is_cpu) else 1.0
 
 
+def _settings_of(optimizer: Optimizer) -> dict[str, str]:
+    """Each hyperparameter, with its distinct values if the parameter groups differ in it."""
+    settings = {"the optimizer": type(optimizer).__name__}
+    for key in optimizer.defaults:
+        if key not in _EACH_WORKERS_OWN:
+            values = {_as_text(group.get(key)) for group in optimizer.param_groups}
+            settings[f"the optimizer's {key}"] = " and ".join(sorted(values))[:200]
+    return settings
+
+
+def _as_text(value: Any) -> str:
+    """The same for 0 and 0.0, for a list and a tuple, and for two objects of a class."""
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_as_text, value))})"
+    if isinstance(value, bool | str | None):
+        return repr(value)
+    return f"{float(value):g}" if isinstance(value, Real) else type(value).__name__
+
+
 def _starts_without_state(kind: Callable[..., Optimizer]) -> bool:
     """Then its next step builds the state anew, with the constants in it, such as an 8-bit optimizer's code books."""
     try:
@@ -115,8 +138,12 @@ def _starts_without_state(kind: Callable[..., Optimizer]) -> bool:
 class LocalStep:
     """Drives the wrapped optimizer, and makes up for what stock optimizers lack."""
 
+    settings: Mapping[str, str] = MappingProxyType({})
+    """What workers compare, and warn of if it differs."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+        self.settings = _settings_of(optimizer)
         self._builds_state_lazily = not optimizer.state
         self._group_sizes: list[float] = []
 

@@ -158,6 +158,8 @@ class ElasticOptimizer(Optimizer):
     _finished: bool
     _running: Stepper | None = None
     _final_layout: Layout | None = None
+    _joined_at: int | None = None
+    """The step at which a sampler joined a job."""
     _holding_center = 0
     _has_explained_saved_center = False
 
@@ -249,6 +251,7 @@ class ElasticOptimizer(Optimizer):
         """
         if (
             self._running
+            and self._elastic.step != self._joined_at
             and not isinstance(self._connector, AllReduceConnector)
             and self._options.island.is_leader
             and not self._has_explained_saved_center
@@ -271,6 +274,7 @@ class ElasticOptimizer(Optimizer):
         """Load on every rank. Before the first step some may load nothing, and then start from the loaded center.
 
         The settings stay as they were given to this optimizer, so the counts of workers and of fragments may change.
+        A worker whose sampler has joined a job stays in it, and loads only the wrapped optimizer's state.
         """
         state = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
@@ -285,10 +289,18 @@ class ElasticOptimizer(Optimizer):
         local = saving.in_order_of(local, saved_names, names)
         if layout.is_sharded:
             local = saving.sharded_like(local, list(self._local.parameters()))
+        job = None if self._joined_at is None else self._running
+        if job and self._elastic.step not in (elastic.step, self._joined_at):
+            raise UsageError(
+                "a worker cannot go back to a saved state within a shared job; load it before the first step"
+            )
         self._local.optimizer.load_state_dict(local)
-        if self._running:
-            self._running.exchange.close()
-        self._elastic, self._running, self._finished = elastic, None, False
+        if job and elastic.step != self._elastic.step:
+            job.restart("stale")  # the weights that came with this state are older than the job's
+        elif not job:
+            if self._running:
+                self._running.exchange.close()
+            self._elastic, self._running, self._finished = elastic, None, False
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -397,7 +409,7 @@ class ElasticOptimizer(Optimizer):
         if len(set(map(repr, island.poll("starting", lambda: (loaded, list(layout.named)))))) > 1:
             raise UsageError("the ranks of an island must all load the same optimizer state, or all none")
         constants = self._constants.fingerprints(layout, has_trained=self._elastic.center is not None)
-        context = ExchangeContext(self._options, layout, self._elastic, self._counters, constants)
+        context = ExchangeContext(self._options, layout, self._elastic, self._counters, constants, self._local.settings)
         exchange, restart = self._connector.open(context, partial(self._offer, context))
         self._elastic.center = None
         if self._options.is_streaming:

@@ -66,6 +66,8 @@ class Identity(Struct, frozen=True):
     rule: Settings = {}
     architecture: dict[Label, Label] = {}
     constants: dict[Label, Fingerprint] = {}
+    local: Settings = {}
+    """The local step's settings, such as its weight decay. A worker may differ in these, and is warned."""
 
     def size(self) -> int:
         return sum(math.prod(shape) for _, shape in self.weights)

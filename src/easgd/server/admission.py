@@ -7,7 +7,7 @@ import msgspec
 import yaml
 
 from easgd.core.constants import compare_constants
-from easgd.core.identity import identity_difference
+from easgd.core.identity import identity_difference, local_difference
 from easgd.core.layout import plain_name
 from easgd.core.manifest import have_names, names_in
 from easgd.core.rule import choose_coupling
@@ -44,7 +44,11 @@ def other_order(worker: Identity, job: Identity) -> list[str] | None:
 
 
 def warning_for(worker: Identity, job: Identity) -> str | None:
-    return compare_constants(worker.constants, job.constants, *SIDES)[1]
+    warnings = (
+        compare_constants(worker.constants, job.constants, *SIDES)[1],
+        local_difference(worker.local, job.local, *SIDES),
+    )
+    return ". ".join(filter(None, warnings)) or None
 
 
 def from_snapshot(identity: dict[str, Any], config_yaml: str) -> Identity:
@@ -65,6 +69,7 @@ def from_snapshot(identity: dict[str, Any], config_yaml: str) -> Identity:
 
 
 def completed(job: Identity, worker: Identity) -> Identity:
-    """A snapshot from the first release lacks these fields, and so does a job whose first worker gave no `model`."""
+    """A snapshot from an earlier release lacks some of these, and so does a job whose first worker gave no `model`."""
     lacking = (name for name in ("architecture", "constants") if not getattr(job, name))
+    job = msgspec.structs.replace(job, settings=worker.settings | job.settings, local=worker.local | job.local)
     return msgspec.structs.replace(job, **{name: getattr(worker, name) for name in lacking})

@@ -56,6 +56,7 @@ def identity_of(
     constants: Mapping[str, Fingerprint] | None = None,
     data: str | None = None,
     settings: Mapping[str, str] | None = None,
+    local: Mapping[str, str] | None = None,
 ) -> m.Identity:
     fields = {
         "weights": layout.manifest,
@@ -65,6 +66,7 @@ def identity_of(
         "rule": coupling.describe() if coupling else {},
         "architecture": architecture_of(layout.model),
         "constants": constants or {},
+        "local": local or {},
     }
     try:
         return msgspec.convert(fields, m.Identity)
@@ -100,7 +102,12 @@ class ThreadConnector:
 
         def join() -> tuple[AnyExchange, bool]:
             identity = identity_of(
-                context.layout, context.options.coupling, context.constants, self._data, self._settings
+                context.layout,
+                context.options.coupling,
+                context.constants,
+                self._data,
+                self._settings,
+                context.local_settings,
             )
             own = LocalStore.of(context, offer(center))
             exchange = IslandExchange(context, own, partial(build, own)) if context.island.size > 1 else build(own, own)

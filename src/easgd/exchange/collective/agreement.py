@@ -11,7 +11,7 @@ from torch import Tensor
 from easgd.core import sharding
 from easgd.core.constants import compare_constants, is_counter
 from easgd.core.fingerprint import Fingerprint
-from easgd.core.identity import identity_difference
+from easgd.core.identity import identity_difference, local_difference
 from easgd.core.manifest import Manifest, describe_difference, have_names, manifest_of, names_in
 from easgd.core.period import Pace
 from easgd.exchange.base import ExchangeContext
@@ -64,9 +64,9 @@ def agree_on_layout(ranks: RankGroup, context: ExchangeContext) -> None:
     """Put the tensors in one order: that of a loaded state if there is one. Also compare those that never travel."""
     if ranks.size == 1:
         return
-    own = [context.layout.manifest, context.state.center is not None, context.constants]
+    own = [context.layout.manifest, context.state.center is not None, context.constants, dict(context.local_settings)]
     reports = context.island.decide("comparing models", lambda: ranks.gather(own, "comparing models"))
-    manifests, has_loaded, constants = zip(*reports, strict=True)
+    manifests, has_loaded, constants, settings = zip(*reports, strict=True)
     _require_same_manifests(ranks, list(manifests), "trainable weights")
     if have_names(*manifests):
         context.reorder(names_in(manifests[has_loaded.index(True) if any(has_loaded) else 0]))
@@ -75,8 +75,10 @@ def agree_on_layout(ranks: RankGroup, context: ExchangeContext) -> None:
         refusal, warning = compare_constants(first, theirs, ranks.name(0), ranks.name(rank))
         if refusal:
             raise UsageError(f"the ranks' models differ: {refusal}")
-        if warning and rank == ranks.rank and context.island.is_leader:
-            logger.warning("%s.", warning)
+        if rank == ranks.rank and context.island.is_leader:
+            unlike = local_difference(settings[0], settings[rank], ranks.name(0), ranks.name(rank))
+            for text in filter(None, (warning, unlike)):
+                logger.warning("%s.", text)
 
 
 def choose_device(ranks: RankGroup, own: torch.device) -> torch.device:

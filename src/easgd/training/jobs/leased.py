@@ -32,11 +32,18 @@ from easgd.util.signals import StopRequest
 logger = logging.getLogger("easgd")
 
 LEAVE_SECONDS = 10.0
+LOCAL_KEYS = ("optimizer.", "gradient.")
 
 
 def job_settings(worker: Worker) -> dict[str, str]:
     """Those that all workers of a center must share."""
     return {key: json.dumps(value) for key, value in worker.config.identity_settings().items()}
+
+
+def local_settings(worker: Worker) -> dict[str, str]:
+    """Those of the local step that a worker neither takes from the job nor must share with it."""
+    settings = worker.config.flat().items()
+    return {key: json.dumps(value) for key, value in settings if key.startswith(LOCAL_KEYS) and key not in JOB_SETTINGS}
 
 
 class LeasedJob:
@@ -48,6 +55,7 @@ class LeasedJob:
         self._checkpoints = Checkpoints(checkpoints, worker.place.ranks, config.checkpoint.keep, on_its_own)
         connector = ThreadConnector(client, worker.task.fingerprint(), job_settings(worker))
         worker.couple(server=connector, timeout=config.exchange.timeout)
+        worker.controls.compare(local_settings(worker), only=True)
         self._island = worker.controls.options.island
         membership = {}
         if resumed := self._checkpoints.resume(worker.identity()):
