@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from easgd.optim.optimizer import EASGD, ElasticOptimizer
     from easgd.optim.recorder import Recorder
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "EASGD",
     "DivergedError",
