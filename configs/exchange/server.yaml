@@ -1,6 +1,6 @@
 # One center server, which workers reach asynchronously.
 kind: server
-address: null # HOST:PORT of a standalone `easgd.center`; if null, rank 0 hosts the center
+address: null # HOST:PORT of a standalone `easgd.center`; if null, EASGD_SERVER, or else rank 0 hosts the center
 timeout: 300 # seconds to wait for the center, at the start or in an outage
 worker_id: null # this worker's name at a standalone center; the host name and a suffix if null
 

@@ -23,6 +23,7 @@ from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 from easgd.tasks import Task
 from easgd.training.config import Config
 from easgd.training.history import ADDED_CONFIGS, EARLIER_DEFAULTS
+from easgd.util.environment import SERVER, default_server, default_worker_id
 from easgd.util.errors import UsageError
 from easgd.util.limits import check_limits
 
@@ -109,6 +110,8 @@ def _compose(configs: Path, overrides: Sequence[str], config_dir: Path | None) -
     if config_dir is not None and not config_dir.is_dir():
         raise UsageError(f"--config-dir {config_dir} is not a folder")
     overrides = list(map(_literal, overrides))
+    if default_server() and not any(override.startswith("exchange=") for override in overrides):
+        overrides.insert(0, "exchange=server")
     search = [f"hydra.searchpath=[{json.dumps(f'file://{config_dir.resolve()}')}]"] if config_dir else []
     with initialize_config_dir(str(configs), version_base="1.3"):
         try:
@@ -132,6 +135,11 @@ def _compose(configs: Path, overrides: Sequence[str], config_dir: Path | None) -
     if "experiment" in tree:
         raise UsageError("the experiment's file must begin with the line: # @package _global_")
     tree.run.name = tree.run.name or tree.hydra.runtime.choices.get("experiment") or "run"
+    if server := default_server():
+        if tree.exchange.kind != "server":
+            raise UsageError(f"{SERVER} names a center, as under `easgd launch`, so exchange=allreduce cannot be used")
+        tree.exchange.address = tree.exchange.address or server
+        tree.exchange.worker_id = tree.exchange.worker_id or default_worker_id()
     return OmegaConf.masked_copy(tree, [str(key) for key in tree if key != "hydra"])
 
 

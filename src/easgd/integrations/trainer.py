@@ -15,6 +15,7 @@ from easgd.integrations.island import TrainerIsland
 from easgd.integrations.leased import LeasedTraining
 from easgd.integrations.training import Training
 from easgd.optim.optimizer import ElasticOptimizer
+from easgd.util.environment import default_server
 
 if TYPE_CHECKING:
     _Base = Trainer
@@ -28,6 +29,7 @@ class ElasticMixin(_Base):
     Args:
         elastic: Options of `easgd.ElasticOptimizer`, with `rule="streaming"` by default. With a `server`, all machines
             that run the script share one job. Without one, the ranks of `torchrun` exchange in place of DDP.
+            `server` defaults to the environment's EASGD_SERVER, which `easgd launch` sets.
             With `island`, "ddp" or "fsdp2", the ranks of each node are one worker.
 
     Evaluations, checkpoints and saved models are of the center. After `train()`, the model holds the final center.
@@ -40,6 +42,8 @@ class ElasticMixin(_Base):
 
     def __init__(self, *args: Any, elastic: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self.elastic = {"rule": "streaming", **(elastic or {})}
+        if self.elastic.get("server") is None:
+            self.elastic["server"] = default_server()
         refusals.check_options(self.elastic)
         self._training: Training | None = None
         self.elastic_optimizer: ElasticOptimizer | None = None

@@ -309,7 +309,8 @@ def _unused_connector(controls: Controls) -> AddressConnector:
         raise UsageError("build the sampler before the optimizer's first step, and only one for each optimizer")
     if not isinstance(connector := controls.connector, AddressConnector):
         raise UsageError(
-            "ElasticSampler needs an optimizer with server='host:port'; over the all-reduce, use DistributedSampler"
+            "ElasticSampler needs an optimizer with server='host:port', or EASGD_SERVER as `easgd launch` sets it; "
+            "over the all-reduce, use DistributedSampler"
         )
     return connector
 

@@ -31,6 +31,7 @@ from easgd.optim.elastic import ElasticStepper
 from easgd.optim.local import Closure, LocalStep, LookaheadSGD
 from easgd.optim.stepper import Stepper
 from easgd.optim.streaming import StreamingStepper
+from easgd.util.environment import default_server, default_worker_id
 from easgd.util.errors import UsageError
 
 logger = logging.getLogger("easgd")
@@ -71,7 +72,8 @@ class ElasticOptimizer(Optimizer):
         island: The process group or `DeviceMesh` of the ranks that act as one worker. Default: that of a `model` under
             DDP or FSDP2. Its ranks must all call this optimizer's methods, except `stats` and `zero_grad`, together.
         server: "host:port" of an `easgd.center`, to exchange with it asynchronously instead of by all-reduce.
-        worker_id: This worker's name at that center. Default: the host name with a random suffix.
+            Default: the environment's EASGD_SERVER, unless a `process_group` is given.
+        worker_id: This worker's name at that center. Default: EASGD_WORKER_ID, or the host name with a random suffix.
         wire: "bf16", "int8", "int4" or "int2", to send fewer bytes than "float32". What rounding drops is not lost.
             The streaming rule's default, "auto", takes the finest that the link has time for.
         fragments: How many parts to split the weights into, or "auto". Each is exchanged once a period, at a step of
@@ -124,6 +126,9 @@ class ElasticOptimizer(Optimizer):
         parameters = named_parameters(optimizer.param_groups, unwrapped(model))
         claim, model = claim_of(model, parameters, island), unwrapped(model)
         period, coupling = Period(tau, delay), choose_coupling(rule, tau, alpha, beta, delay, center_momentum)
+        if server is None and process_group is None:
+            server = default_server()
+        worker_id = default_worker_id() if worker_id is None else worker_id
         codec, has_server = choose_codec(rule, wire), server is not None
         options = ExchangeOptions(
             coupling, period, codec, timeout, fragments, offload, buffers, outlier_ratio, has_server
