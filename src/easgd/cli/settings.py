@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar, cast, get_type_hints
@@ -81,7 +82,7 @@ def load(
         signature.bind(**arguments)
     except TypeError as error:
         raise UsageError(f"the keys under `task` do not suit {target}: {error}") from None
-    return config, lambda: cast(Task, task_class(**arguments))
+    return config, partial(task_class, **arguments)
 
 
 @contextmanager
