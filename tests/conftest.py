@@ -1,11 +1,15 @@
 import gc
 import os
+import subprocess
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
+
+from support import forks, processes
 
 with suppress(ImportError):  # the GPU tests run without it
     from hypothesis import settings
@@ -17,6 +21,24 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 os.environ.pop("EASGD_TOKEN", None)
 torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        if "support.preload" in sys.modules:
+            processes.fork_server()
+    else:  # xdist's workers share it, and so prepare each data set once
+        os.environ["XDG_CACHE_HOME"] = str(processes.scratch_folder())
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """Imports everything once, and has xdist fork its workers from this process."""
+    from execnet.gateway_base import ThreadExecModel
+
+    import support.preload  # noqa: F401
+
+    ThreadExecModel.subprocess = SimpleNamespace(Popen=forks.Fork, PIPE=subprocess.PIPE)
 
 
 def pytest_collection_finish():
@@ -31,8 +53,6 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _reap_processes():
     """Ends whatever a test started, also when it fails half-way."""
-    from support import processes
-
     torch.manual_seed(0)
     yield
     while processes.started:
@@ -43,8 +63,3 @@ def _reap_processes():
             continue
         for member in family:
             processes.kill(member)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))

@@ -3,7 +3,7 @@
 import functools
 import gc
 import importlib
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import socket
@@ -14,19 +14,19 @@ import time
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
 import torch.distributed as dist
 
+from support.forks import Fork
+
 TESTS = Path(__file__).parents[1]
 DEADLINE = int(os.environ.get("EASGD_TEST_DEADLINE", 200))
 
 context = multiprocessing.get_context("forkserver")
-HUGGING_FACE = ["easgd.hf", "peft", "transformers.models.llama.modeling_llama"]  # passed over where not installed
-context.set_forkserver_preload(
-    ["torch._dynamo", "easgd.train", "easgd.center", "easgd.pull", "pytest", "torch.distributed.fsdp", *HUGGING_FACE]
-)
+context.set_forkserver_preload(["support.preload"])
 started = []
 
 
@@ -37,6 +37,20 @@ def _scratch():
 
 def scratch_folder():
     return Path(tempfile.mkdtemp(dir=_scratch().name))
+
+
+@functools.cache
+def start_server():
+    """Starts the process from which each `Child` is forked. It imports `support.preload` first."""
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, PYTHONPATH=path):
+        multiprocessing.forkserver.ensure_running()
+
+
+def fork_server():
+    """The same at no cost, from a process that has imported `support.preload` and has run no test yet."""
+    with mock.patch("multiprocessing.util.spawnv_passfds", lambda _, args, kept: Fork(args, pass_fds=kept).pid):
+        start_server()
 
 
 def free_port():
@@ -80,12 +94,14 @@ class Child:
     """`function(*args)` in a process of its own."""
 
     def __init__(self, function, *args, env=None):
+        start_server()
         self._path = scratch_folder()
         (self._path / "output").touch()
         self._process = context.Process(target=_child, args=({**os.environ, **(env or {})}, self._path, function, args))
         self._process.start()
         with suppress(psutil.NoSuchProcess):
-            started.append(psutil.Process(self.pid))
+            self.process = psutil.Process(self.pid)
+            started.append(self.process)
 
     @property
     def pid(self):
@@ -130,7 +146,15 @@ def run_ranks(size, function, *args, backend="gloo"):
     return [child.result() for child in start_ranks(size, function, *args, backend=backend)]
 
 
+def _share_settings():
+    from easgd.cli import upgrade
+    from support.settings import quick_load
+
+    upgrade.load = quick_load
+
+
 def _command(module, arguments):
+    _share_settings()
     sys.argv = [module, *arguments]
     sys.exit(importlib.import_module(module).main())
 
@@ -162,5 +186,16 @@ class Program:
             raise AssertionError(f"still running after {seconds} s:\n{self.output}") from None
 
 
-def torchrun(*arguments, python=sys.executable, **options):
-    return Program(python, "-m", "torch.distributed.run", *arguments, **options)
+def _torchrun(folder, arguments):
+    from torch.distributed.elastic.multiprocessing.subprocess_handler import subprocess_handler
+    from torch.distributed.elastic.rendezvous import dynamic_rendezvous
+
+    subprocess_handler.Popen = Fork
+    dynamic_rendezvous.get_method_name = str  # it names events by inspecting the stack, which takes seconds in all
+    os.chdir(folder)
+    _command("torch.distributed.run", arguments)
+
+
+def torchrun(*arguments, env=None, cwd="."):
+    """The real launcher, except that it forks its workers. For one that starts them from scratch, use `Program`."""
+    return Child(_torchrun, cwd, [str(argument) for argument in arguments], env=env)

@@ -9,6 +9,7 @@ import torch
 from easgd.cli.settings import CONFIGS, load
 from easgd.util.errors import UsageError
 from support import runs
+from support.settings import quick_load
 
 
 @pytest.mark.parametrize(
@@ -93,6 +94,12 @@ def test_a_value_is_converted_to_its_type_before_its_limits_are_checked():
 def test_an_address_or_a_name_needs_no_quotes_of_hydras(key, typed, value):
     config, _ = load(["+experiment=lstm", "exchange=server", f"{key}={typed}"])
     assert config.flat()[key.lstrip("+")] == (value or typed)
+
+
+@pytest.mark.parametrize("generation", [0, None])
+def test_the_tests_own_shortcut_gives_the_same_settings(generation):
+    overrides = ["+experiment=lstm", "exchange=server", "easgd.rule=streaming", "data.train=[a] b.csv", "run.dir=/a b"]
+    assert quick_load(overrides, None, generation)[0] == load(overrides, None, generation)[0]
 
 
 @dataclass

@@ -79,9 +79,8 @@ def test_the_command_works_installed_outside_the_checkout(tmp_path, source):
     # The dependencies are borrowed. A path file is not searched for more of them, so the checkout stays unseen.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     job = ["-m", "easgd.train", "+experiment=lstm", "train.epochs=0.2"]
-    launcher = torchrun(
-        "--standalone", "--local-addr=127.0.0.1", *job, python=tmp_path / "env/bin/python", cwd=tmp_path
-    )
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    launcher = Program(tmp_path / "env/bin/python", *launch, *job, cwd=tmp_path)
     assert launcher.wait() == 0, launcher.output
     (folder,) = tmp_path.glob("outputs/lstm-*")
     assert runs.summary(folder)["status"] == "completed"
