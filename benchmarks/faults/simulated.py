@@ -162,7 +162,7 @@ class _World:
         self._queue: list[tuple[float, int, _Worker | None, Process]] = []
         self._order, self._snapshot = count(), None
         self._records = mock.Mock(conclude=lambda ticket, summary: lambda: summary)
-        self.center: Center | None = Center(Limits(), self._records, self.now)
+        self.center: Center | None = Center(Limits(), self._records, self.now, lambda: self.now)
         self.workers: list[_Worker] = []
 
     def start(self, worker: _Worker | None, process: Process, after: float = 0.0) -> None:
@@ -220,7 +220,7 @@ class _World:
         if kind == "kill":
             self.workers[slot] = _Worker(self, slot)
         if kind == "center kill":
-            self.center = Center(Limits(), self._records, self.now)
+            self.center = Center(Limits(), self._records, self.now, lambda: self.now)
             if self._snapshot and self.chance.random() < 0.7:  # otherwise its disk is lost too
                 self.center.load_state_dict(copy.deepcopy(self._snapshot), self.now)
         del self.faults[victim]

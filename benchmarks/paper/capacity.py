@@ -33,7 +33,7 @@ CASES = [
 
 def measure_exchange(wire: Wire | None) -> dict[str, float]:
     """For each weight: the state machine's own seconds, and the bytes in the busier direction."""
-    center, spent, sent = Center(Limits(), FolderRecords(Path()), 0.0), [0.0], [0]
+    center, spent, sent = Center(Limits(), FolderRecords(Path()), 0.0, time.time), [0.0], [0]
 
     def answer(frames: m.Frames) -> m.Frames:
         began = time.thread_time()

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.simulator.cluster import Cluster, Learner, Moment, SimulatedExchange
-from easgd.core import rule
 from easgd.core.fragments import Fragment
 from easgd.exchange.base import ExchangeContext, Parts, Round, Update
 from easgd.optim.delayed import DelayedStepper
+from easgd.rules.elastic import move_center_
 
 
 class _Ring:
@@ -34,7 +34,7 @@ class _Ring:
 
     def reduce_if_complete(self) -> None:
         if sum(rank.sent > self.rounds for rank in self.ranks) == self.workers:
-            rule.move_center_(self.center, sum(rank.gap for rank in self.ranks), self.rates.center_rate)
+            move_center_(self.center, sum(rank.gap for rank in self.ranks), self.rates.center_rate)
             self.rounds += 1
 
 

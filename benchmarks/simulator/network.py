@@ -14,17 +14,16 @@ from typing import Any
 
 from torch import Tensor
 
-from easgd.core.counters import Counters, Stopwatch
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext
 from easgd.exchange.client.connector import ThreadConnector
 from easgd.exchange.client.session import Session
 from easgd.exchange.client.transfers import Call, Delivery
+from easgd.exchange.counters import Counters, Stopwatch
 from easgd.protocol import messages as m
-from easgd.server.center import Center
+from easgd.server.center import RETRY_SECONDS, Center
 from easgd.server.members import Limits
 from easgd.server.records import FolderRecords
-from easgd.server.rounds import RETRY_SECONDS
 
 FRAMING_BYTES, PACKET_OVERHEAD = 200, 1.07
 """What ZeroMQ, CURVE and TCP add to each message, and to each byte."""
@@ -50,7 +49,9 @@ class Network:
 
     def __init__(self, bytes_per_second: float, round_trip: float, shared: bool, fastest_step: float) -> None:
         self.now, self.round_trip, self.fastest_step = 0.0, round_trip, fastest_step
-        self.center = Center(Limits(lost_after=math.inf, absence=math.inf), FolderRecords(Path()), now=0.0)
+        self.center = Center(
+            Limits(lost_after=math.inf, absence=math.inf), FolderRecords(Path()), 0.0, lambda: self.now
+        )
         self.is_clock_running = False
         """Until it is, messages take no time."""
         self._rate, self._events, self._order = bytes_per_second, [], itertools.count()
@@ -72,7 +73,7 @@ class Network:
             event()
 
     def weights(self) -> Tensor:
-        return self.center._values.clone()
+        return self.center.weights.values.clone()
 
 
 class VirtualClient(ThreadConnector):

@@ -26,7 +26,7 @@ class Hub:
     def __init__(self, cluster: Cluster, capped: bool) -> None:
         self.cluster, self.capped = cluster, capped
         # It keeps records only for a trainer's job.
-        self.center = Center(Limits(lost_after=math.inf, absence=math.inf), FolderRecords(Path()), now=0.0)
+        self.center = Center(Limits(lost_after=math.inf, absence=math.inf), FolderRecords(Path()), 0.0, lambda: 0.0)
         self.inbound_free = self.outbound_free = 0.0
 
     def weights(self) -> Tensor:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import easgd
-from easgd.core.rule import Coupling
+from easgd.rules.elastic import Coupling
 from support.models import flat, follow, mlp, take_steps
 from support.paper import assert_follows_paper
 from support.processes import run_ranks

@@ -14,7 +14,7 @@ from torch import nn
 import easgd
 from easgd.core.fragments import split_into_fragments
 from easgd.core.layout import flat_slices
-from easgd.core.period import Pace, Period, Schedule
+from easgd.rules.pacing import Pace, Period, Schedule
 from support.centers import Center
 from support.devices import local_center
 from support.models import flat, mlp, poisoned, take_steps

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 import easgd
-from easgd.core import period
-from easgd.core.counters import Counters, Stopwatch
-from easgd.core.period import Pace, Period, Schedule
+from easgd.exchange.counters import Counters, Stopwatch
+from easgd.rules import pacing
+from easgd.rules.pacing import Pace, Period, Schedule
 from support.models import flat, mlp, take_steps
 from support.processes import run_ranks
 
@@ -26,12 +26,12 @@ def taus(transfers):
 def test_auto_follows_the_link_and_ignores_noise_and_a_lone_spike():
     assert taus([None, 19.5, 21, 19, 500, 20, 21]) == [4, 22, 22, 22, 22, 22, 22]
     assert taus([19.5] * 5 + [0.2] * 3)[-2:] == [22, 1]
-    assert taus([1e9]) == [period.MAX_AUTO_TAU]
+    assert taus([1e9]) == [pacing.MAX_AUTO_TAU]
 
 
 def test_a_steps_time_leaves_out_waiting_and_a_lone_evaluation(monkeypatch):
     now, counters = [0.0], Counters()
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
     stopwatch = Stopwatch(torch.device("cpu"), counters)
     for working in (2, 2, 50, 2):
         now[0] += working
@@ -47,7 +47,7 @@ def on_a_slow_link(rank, tau):
     all_reduce, warnings = dist.all_reduce, []
     dist.all_reduce = lambda *args, **options: (all_reduce(*args, **options), time.sleep(0.4))
     logging.getLogger("easgd").addFilter(lambda record: warnings.append(record.getMessage()))
-    period.QUIET_SECONDS = 0
+    pacing.QUIET_SECONDS = 0
     model, history = mlp(), []
     optimizer = easgd.EASGD(model.parameters(), 0.05, tau)
     while optimizer.stats().exchanges < 11:

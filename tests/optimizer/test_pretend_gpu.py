@@ -166,7 +166,7 @@ PLANTED = {
     "a buffer used again too soon": ("support.pretend.gpu.Stream.wait_event", no_op, "a race between"),
     "no wait on the background thread": ("easgd.core.staging.Staging.barrier", lambda self: no_op, "on the host"),
     "a thread on GPU 0": ("easgd.core.staging.Staging.barrier", barrier_on_gpu_0, "opens a context"),
-    "a value read in step()": ("easgd.core.rule.screen_gap_", read_the_norm, "step() waits"),
+    "a value read in step()": ("easgd.optim.stepper.screen_gap_", read_the_norm, "step() waits"),
     "state left on the host": ("easgd.core.staging.Staging.on_device", forget_to_stage, "mixes the device"),
     "memory that is not pinned": (
         "easgd.core.staging.Staging.empty",

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 import easgd
-from easgd.core.flow import MAX_RESTING_PERIOD, OVERHEAD, FlowControl, Throttle
-from easgd.core.streaming_rule import CenterMomentum, lead_steps_for, shares_of
+from easgd.rules.pacing import MAX_RESTING_PERIOD, OVERHEAD, FlowControl, Throttle
+from easgd.rules.streaming import Merge, lead_steps_for, shares_of
 from support.models import flat, heard_warnings, mlp, poisoned, take_steps
 from support.processes import run_ranks, start_ranks
 from support.toy import die
@@ -131,9 +131,8 @@ def test_with_everything_fixed_it_repeats_bit_for_bit_also_through_a_resume():
 def test_one_long_period_is_not_repeated_by_the_short_ones_after_it():
     average, total = torch.zeros(1), 0.0
     for steps, move in [(200, 1.0)] + [(1, 0.0)] * 300:
-        momentum = CenterMomentum.choose(torch.full((4,), 0.25), torch.tensor(steps), torch.tensor(1000), None)
-        momentum.add_(moved := torch.tensor([move]), average)
-        total += float(moved)
+        merge = Merge.choose(torch.ones(4), torch.zeros(4), torch.tensor(steps), torch.tensor(1000), None)
+        total += float(merge.move([torch.tensor([move])] * 4, average))
     assert 1 < total < 1.35
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import easgd
-from easgd.core.counters import Stopwatch
+from easgd.exchange.counters import Stopwatch
 from easgd.protocol import zmq_link
 from easgd.protocol.messages import CHUNK_VALUES
 from support.centers import Center, Proxy

@@ -12,9 +12,6 @@ from torch import nn
 import easgd
 from easgd.protocol import messages as m
 from easgd.protocol.mirror import Mirror
-from easgd.server.members import Member
-from easgd.server.rounds import awaits_others
-from easgd.server.shares import Shares
 from easgd.util.memory import digest
 from support import runs
 from support.centers import Center, Proxy
@@ -46,85 +43,6 @@ def test_a_copy_equals_its_mirror_through_lost_replies_and_late_requests_and_rea
     for _ in range(20):
         follow("int2")
     torch.testing.assert_close(copy, center, rtol=0, atol=1e-4)
-
-
-def test_shares_follow_the_work_and_a_dead_or_stalled_worker_counts_for_little():
-    shares = Shares()
-    members = [Member(str(speed), "", 1, 0, 0, 0, 0, steps_per_second=speed) for speed in (20, 20, 10, 5)]
-
-    def period(now, working):
-        for member in working:
-            member.last_step = now
-        for member in working:
-            member.note_push(slice(0, 1), now)
-            shares.weigh(member, members, m.Work(member.steps_per_second, 1.0, None, 20 * now), 0, 1.0, now)
-        return [member.share for member in working]
-
-    period(1, members)
-    assert period(2, members) == pytest.approx([20 / 55, 20 / 55, 10 / 55, 5 / 55])
-    assert members[0].momentum == 0
-    period(20, members), period(21, members)
-    assert members[0].momentum == pytest.approx(0.83, abs=0.01)
-    assert [period(now, members[1:]) for now in range(24, 44)][-1] == pytest.approx([20 / 35, 10 / 35, 5 / 35])
-    assert period(44, members[:1])[0] < 0.06
-
-
-def test_no_share_is_kept_for_a_worker_that_has_died_or_is_joining_and_a_latecomers_grows():
-    shares, everyone = Shares(), [Member(name, "", 1, 0, 0, 0, 0, steps_per_second=10) for name in "ab"]
-
-    def step(tenths, working):
-        """Each sends one of eight fragments. Returns the first one's share."""
-        for member in working:
-            member.last_step = now = tenths / 10
-            member.note_push(slice(tenths % 8, tenths % 8 + 1), now)
-            shares.weigh(member, everyone, m.Work(8, 1.0, None, member.age + 1), tenths % 8, 1 / 8, now)
-        return working[0].share
-
-    assert [step(tenths, everyone) for tenths in range(24)][-1] == 0.5
-    assert [step(tenths, everyone[:1]) for tenths in range(24, 28)] == [0.5, 0.5, 1, 1]
-    everyone.append(Member("c", "", 1, 0, 0, 2.8, 0, steps_per_second=10, joined_at=(2.8, shares.total)))
-    assert [step(tenths, everyone[:1]) for tenths in range(28, 40)][-1] == 1
-    own = [step(tenths, everyone[::2]) for tenths in range(40, 72)]
-    assert own == sorted(own, reverse=True) and own[4] > 0.95 and own[-1] == 0.5
-
-
-def test_a_late_update_gets_only_the_share_that_the_others_left_meanwhile():
-    shares = Shares()
-    steady, late = everyone = [Member(name, "", 1, 0, 0, 0, 0, steps_per_second=10) for name in "ab"]
-
-    def push(member, now, seconds=1):
-        steady.last_step = late.last_step = now  # both train all the while
-        member.note_push(slice(0, 1), now)
-        shares.weigh(member, everyone, m.Work(10 * seconds, 1.0, None, 10 * now), 0, 1.0, now)
-        return member.share
-
-    assert [push(member, now) for now in range(1, 6) for member in everyone] == [0.5] * 10
-    meanwhile = [push(steady, now) for now in range(6, 16)]
-    assert meanwhile == [0.5] * 2 + [1] * 8
-    assert sum(meanwhile) + 10 * push(late, 15, seconds=10) == pytest.approx(10)
-    assert [push(member, now) for now in (16, 17) for member in everyone][-2:] == [0.5, 0.5]
-
-
-def test_a_fetch_is_held_for_a_comparable_worker_that_is_just_behind_and_for_no_other():
-    def awaits(reached=20, pushed_at=9.9, period=1.0, steps_per_second=10, **fields):
-        member, other = (Member(name, "", 1, 0, 0, 0, 0, steps_per_second=10, period=1.0) for name in "ab")
-        member.last_push = 9.9, 30
-        vars(other).update(last_push=(pushed_at, reached), period=period, steps_per_second=steps_per_second, **fields)
-        return awaits_others(member, [member, other], 30, 80, now=10)
-
-    assert awaits() and awaits(reached=80) and awaits(steps_per_second=5)
-    ahead, silent = [{"reached": 30}, {"reached": 50}], [{"pushed_at": 8}, {"ended": "left"}]
-    for case in [*ahead, *silent, {"period": 2}, {"steps_per_second": 2}]:
-        assert not awaits(**case), case
-
-
-def test_nobody_waits_for_a_worker_that_is_far_slower_than_the_fastest():
-    def member(name, speed, reached):
-        return Member(name, "", 1, 0, 0, 0, 0, steps_per_second=speed, period=1.0, last_push=(9.9, reached))
-
-    fast, middling, slow = member("a", 20, 30), member("b", 10, 30), member("c", 5, 20)
-    assert awaits_others(middling, [middling, slow], 30, 80, now=10)
-    assert not awaits_others(middling, [fast, middling, slow], 30, 80, now=10)
 
 
 @pytest.fixture

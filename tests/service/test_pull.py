@@ -137,7 +137,7 @@ def test_a_filled_template_is_the_export_of_those_weights_without_the_files_that
 
 
 def test_a_template_is_taken_from_a_worker_that_seemed_lost_while_it_made_it():
-    inbox, (slow, other, stranger) = TemplateInbox(), (Member(name, "", 1, 0, 0, 0, 0) for name in "abc")
+    inbox, (slow, other, stranger) = TemplateInbox(), (Member.joining((name, "", 1), None, 0, 0) for name in "abc")
     slow.offers_template = other.offers_template = True
     assert inbox.is_wanted_of(slow, [slow, other]) and not inbox.is_wanted_of(other, [slow, other])
     assert inbox.is_wanted_of(other, [other])

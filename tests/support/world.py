@@ -38,7 +38,7 @@ class Notebook:
 class World:
     def __init__(self, plan=None, **limits):
         self.now, self.plan, self.records = 0.0, plan, Notebook()
-        self.center = Center(Limits(**limits), self.records, self.now)
+        self.center = Center(Limits(**limits), self.records, self.now, lambda: self.now)
 
     def ask(self, request, values=None):
         payload = b"" if values is None else bytes(bytes_of(torch.tensor(values, dtype=torch.float32)))
@@ -51,9 +51,9 @@ class World:
     def restart(self, downtime, snapshot=True):
         state = self.center.state_dict(self.now)
         self.now += downtime
-        self.center = Center(self.center.limits, self.records, self.now)
+        self.center = Center(self.center.limits, self.records, self.now, lambda: self.now)
         if snapshot:
-            self.center.load_state_dict(state | {"saved_at": state["saved_at"] - downtime}, self.now)
+            self.center.load_state_dict(state, self.now)
 
 
 class Peer:

@@ -14,7 +14,6 @@ FragmentCount = int | Literal["auto"]
 MAX_AUTO_FRAGMENTS = 16
 # Below this, a fragment's own messages and calls cost more than splitting saves.
 MIN_AUTO_VALUES = 2**19
-MIN_STREAMING_VALUES = 2**13
 
 
 @dataclass(frozen=True)
@@ -54,12 +53,6 @@ class Fragment:
 def check_fragment_count(count: FragmentCount) -> None:
     if count != "auto" and (isinstance(count, bool) or not isinstance(count, Integral) or count < 1):
         raise UsageError(f"fragments={count!r} must be a whole number of at least 1, or 'auto'")
-
-
-def streaming_fragment_count(size: int, has_server: bool) -> int:
-    """Smaller fragments come back sooner, until their headers outweigh that. An all-reduce takes one at a time and
-    pays the link's latency for each, so it gets half as many."""
-    return max(1, min(MAX_AUTO_FRAGMENTS, size // MIN_STREAMING_VALUES) // (1 if has_server else 2))
 
 
 def split_into_fragments(size: int, count: FragmentCount, rank: int = 0, ranks: int = 1) -> list[Fragment]:

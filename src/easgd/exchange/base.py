@@ -8,17 +8,19 @@ import torch
 from torch import Tensor
 
 from easgd.core.codec import Codec, OffsetVector
-from easgd.core.counters import Counters, Stopwatch
 from easgd.core.fingerprint import Fingerprint
-from easgd.core.fragments import Fragment, FragmentCount, split_into_fragments, streaming_fragment_count
+from easgd.core.fragments import Fragment, FragmentCount, split_into_fragments
 from easgd.core.layout import Layout
-from easgd.core.period import Period, Schedule
-from easgd.core.rule import Coupling, DelayedCoupling, Rates, StreamingCoupling
 from easgd.core.staging import Staging, should_offload
-from easgd.core.state import ElasticState
 from easgd.core.wire import Wire
+from easgd.exchange.counters import Counters, Stopwatch
 from easgd.exchange.island.group import ALONE, Island
 from easgd.exchange.island.stripes import Parts, Stripes
+from easgd.exchange.state import ElasticState
+from easgd.rules.delayed import DelayedCoupling
+from easgd.rules.elastic import Coupling, Rates
+from easgd.rules.pacing import Period, Schedule, streaming_fragment_count
+from easgd.rules.streaming import StreamingCoupling
 from easgd.util.errors import UsageError
 
 Restart = Literal["stale", "diverged"]

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from easgd.core import rule
 from easgd.core.codec import Codec, OffsetVector
 from easgd.core.fragments import Fragment, tiles
-from easgd.core.state import DelayedState, NamedRuns
 from easgd.exchange.base import Exchange, ExchangeContext, Restart, Round, Update
+from easgd.exchange.state import DelayedState, NamedRuns
 from easgd.optim.local import LocalStep
 from easgd.optim.stepper import Stepper
+from easgd.rules.delayed import DelayedCoupling, add_center_momentum_
 
 
 class DelayedStepper(Stepper):
     def __init__(self, context: ExchangeContext, exchange: Exchange, local: LocalStep) -> None:
         super().__init__(context, exchange, local)
-        assert isinstance(context.options.coupling, rule.DelayedCoupling)
+        assert isinstance(context.options.coupling, DelayedCoupling)
         self._coupling = context.options.coupling
         self._pool = self.staging.pool(self.layout.dtype, self.staging.state_device)
         self._preparing: dict[Fragment, _Once] = {}
@@ -209,7 +209,7 @@ class DelayedStepper(Stepper):
                 if is_new_trail:
                     trail[span].copy_(center_tile[:size])
                 momentum = self._coupling.center_momentum
-                addition = rule.add_center_momentum_(gap[:size], center_tile[:size], trail[span], momentum, beta)
+                addition = add_center_momentum_(gap[:size], center_tile[:size], trail[span], momentum, beta)
             if codec:
                 codec.decode(codec.encode_(gap, codec.part(data, span)), gap)
             else:

@@ -21,11 +21,11 @@ from torch import Tensor
 
 from easgd.core import sharding
 from easgd.core.layout import Layout
-from easgd.core.rule import DelayedCoupling
 from easgd.core.staging import CPU
-from easgd.core.state import ISLAND_FORMAT, DelayedState, ElasticState
 from easgd.exchange.base import ExchangeContext, ExchangeOptions
+from easgd.exchange.state import ISLAND_FORMAT, DelayedState, ElasticState
 from easgd.optim.saving import pack, unpack
+from easgd.rules.delayed import DelayedCoupling
 from easgd.util.errors import UsageError
 
 RUNS, SUMS = ("snapshots", "trails"), ("residuals", "averages")

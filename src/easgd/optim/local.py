@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from easgd.core import rule, sharding
+from easgd.core import sharding
 from easgd.core.codec import DEVICE_TILE
 from easgd.optim.gradients import gradient_values
+from easgd.rules.elastic import momentum_step_
 from easgd.util.errors import UsageError
 
 Closure = Callable[[], Any]
@@ -82,7 +83,7 @@ def _descend_(group: dict[str, Any], points: list[Tensor], leads: list[Tensor]) 
     grads: list[Any] = [point.grad for point in points]
     if sharding.is_sharded(points[0]):
         points, grads, leads = (list(map(sharding.local, tensors)) for tensors in (points, grads, leads))
-    rule.momentum_step_(
+    momentum_step_(
         points, grads, leads, lr=float(group["lr"]), momentum=group["momentum"], weight_decay=group["weight_decay"]
     )
 

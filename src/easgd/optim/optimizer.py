@@ -12,29 +12,31 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from easgd.core.constants import Constants
-from easgd.core.counters import Counters, Stats
 from easgd.core.fragments import FragmentCount, check_fragment_count
 from easgd.core.layout import Layout, named_parameters, other_tensors
-from easgd.core.outliers import DEFAULT_RATIO
-from easgd.core.period import Period, Tau
-from easgd.core.rule import DelayedCoupling, Momentum, Rule, choose_coupling
 from easgd.core.staging import CPU
-from easgd.core.state import DelayedState, ElasticState
 from easgd.core.wire import Wire
 from easgd.exchange.base import Connector, ExchangeContext, ExchangeOptions, Parts, choose_codec
 from easgd.exchange.collective.connector import AllReduceConnector
+from easgd.exchange.counters import Counters, Stats
 from easgd.exchange.island.membership import claim_of, unwrapped
-from easgd.optim import island_state, saving
+from easgd.exchange.state import DelayedState, ElasticState
+from easgd.optim import island_state, pickles, saving
 from easgd.optim.connecting import connect
 from easgd.optim.delayed import DelayedStepper
 from easgd.optim.elastic import ElasticStepper
 from easgd.optim.local import Closure, LocalStep, LookaheadSGD
 from easgd.optim.stepper import Stepper
 from easgd.optim.streaming import StreamingStepper
+from easgd.rules import Momentum, Rule, choose_coupling
+from easgd.rules.delayed import DelayedCoupling
+from easgd.rules.guard import DEFAULT_RATIO
+from easgd.rules.pacing import Period, Tau
 from easgd.util.environment import default_server, default_worker_id
 from easgd.util.errors import UsageError
 
 logger = logging.getLogger("easgd")
+pickles.register_former_modules()
 
 
 class ElasticOptimizer(Optimizer):

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from easgd.core import rule
 from easgd.core.codec import OffsetVector
 from easgd.core.fragments import Fragment
 from easgd.exchange.base import Exchange, ExchangeContext, Parts, Restart, Round, Update
 from easgd.exchange.island.replicas import ReplicaCheck, share_learnt_buffers
 from easgd.optim.local import LocalStep
 from easgd.optim.watch import WeightWatch
+from easgd.rules.elastic import pull_worker_
+from easgd.rules.guard import buffer_squares, screen_gap_
 from easgd.util.errors import ExchangeError
 
 logger = logging.getLogger("easgd")
@@ -141,20 +142,20 @@ class Stepper(ABC):
 
     def _screen_(self, gap: Tensor, squares: list[Tensor], limit: float) -> Tensor:
         """By the whole fragment's norm, so that an island drops all its stripes or none."""
-        return rule.screen_gap_(gap, [self.island.sum(torch.stack(squares).sum())], limit)
+        return screen_gap_(gap, [self.island.sum(torch.stack(squares).sum())], limit)
 
     def _squares(self, gap: Tensor, center: Tensor, start: int, judges_buffers: bool) -> Tensor:
         """A tile's share of its fragment's squared distance."""
         if (parameters := max(0, self.layout.parameter_size - start)) >= len(gap):
             return gap.dot(gap)
         own = gap[:parameters].dot(gap[:parameters])
-        return own + rule.buffer_squares(gap[parameters:], center[parameters:], judges_buffers)
+        return own + buffer_squares(gap[parameters:], center[parameters:], judges_buffers)
 
     def _pull_(self, fragment: Fragment, gap_at: Callable[[slice], Tensor], collected: Round) -> None:
         """`gap_at` gives each tile of this rank's stripe. All replicas get the same values, and so stay the same."""
         for start, gap in self.stripes.spread(fragment, gap_at):
             weights, gaps = self.layout.match(self.layout.tensors, start, gap)
-            rule.pull_worker_(weights, gaps, collected.rates.alpha, self.state.step // self.schedule.tau)
+            pull_worker_(weights, gaps, collected.rates.alpha, self.state.step // self.schedule.tau)
 
     def _collected_center(self) -> Parts:
         for fragment in self.context.fragments:
@@ -191,4 +192,4 @@ class Stepper(ABC):
                 self._replicas.note_period()
 
     def _advance(self) -> None:
-        self.schedule.advance(self.state.step, self.exchange.transfer_steps)
+        self.schedule.advance(self.state.step, self.exchange.transfer_steps, self.context.stopwatch.seconds)

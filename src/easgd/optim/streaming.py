@@ -7,21 +7,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
-from easgd.core.flow import FlowControl, Throttle
 from easgd.core.fragments import Fragment
-from easgd.core.streaming_rule import MAX_LEAD_PERIODS, alpha_for, lead_steps_for
 from easgd.exchange.base import Exchange, ExchangeContext, Round, StreamingExchange, Update
 from easgd.exchange.collective.streaming import StreamingAllReduce
 from easgd.optim.delayed import DelayedStepper
 from easgd.optim.local import LocalStep
+from easgd.rules.pacing import FlowControl, Throttle
+from easgd.rules.streaming import MAX_LEAD_PERIODS, Effort, alpha_for
 
 logger = logging.getLogger("easgd")
 
-# An update with no step in it holds only what rounding dropped before. It counts only if nobody else has stepped.
-LEFTOVER_WORK = 2**-10
 FIRST_REPORT_PERIODS = 8
-STARTUP_SLOWNESS = 3
-"""The first periods last about this many times what the link needs, since few fragments are on their way yet."""
 SLOW_PERIOD = 150
 """In steps. Workers that hear from each other more seldom than this gain little, unless the run is very long."""
 
@@ -37,9 +33,7 @@ class StreamingStepper(DelayedStepper):
         self._throttle = Throttle(count, self._spent_seconds)
         self._in_flight: deque[Fragment] = deque()
         self._sent_at = {fragment: self._last_turn(fragment) for fragment in context.fragments}
-        self._work: dict[Fragment, float] = {f: min(at, self.schedule.tau) for f, at in self._sent_at.items()}
-        """The steps in each fragment's last update that had any."""
-        self._sent, self._lead_steps = 0, 0.0
+        self._effort = Effort([min(at, self.schedule.tau) for at in self._sent_at.values()])
         self._periods: deque[int] = deque(maxlen=5)
         self._report_at, self._reported, self._has_warned = FIRST_REPORT_PERIODS * count, ("", 0.0, 0), False
         self._wire = self.exchange.wish = self._flow.wire
@@ -99,12 +93,12 @@ class StreamingStepper(DelayedStepper):
         self.state.step += 1
         self._throttle.note_step(self._step_seconds)
         while self._may_send():
-            fragment, sent = self.context.fragments[self.schedule.next], self._sent
+            fragment, sent = self.context.fragments[self.schedule.next], self._effort.sent
             if not self.exchange.is_back(fragment):  # after a new join, each must be fetched again
                 break
             self._throttle.note_sent()
             self._exchange(fragment, last=False, leaving=False)
-            if self._sent == sent:  # the center is out of reach
+            if self._effort.sent == sent:  # the center is out of reach
                 break
         return loss
 
@@ -135,20 +129,16 @@ class StreamingStepper(DelayedStepper):
     def _send(self, update: Update, collected: Round, leaving: bool) -> None:
         fragment, step = update.fragment, self.state.step
         steps, self._sent_at[fragment] = step - self._sent_at[fragment], step
-        if self.context.options.follows_link:  # the last update is short, though the link is no faster
-            period = max(steps, self._work[fragment] if self._sent >= 3 * len(self._work) else 0)
-            if self._sent < 2 * len(self._work):
-                period /= STARTUP_SLOWNESS
-            update.lead_steps = self._lead_steps = lead_steps_for(period, self._step_seconds)
-        self._work[fragment] = steps or self._work[fragment]
-        update.work = steps or LEFTOVER_WORK * self._work[fragment]
+        follows_link = self.context.options.follows_link
+        update.work = self._effort.note_update(fragment.index, steps, self._step_seconds, follows_link)
+        update.lead_steps = self._effort.lead_steps
         super()._send(update, collected, leaving)
         if fragment in self._in_flight:  # its turn came first, and it has been waited for
             self._in_flight.remove(fragment)
             self._flow.note_back(step - steps, step + steps)
         self._in_flight.append(fragment)
-        self._sent, self._wire = self._sent + 1, update.codec.wire if update.codec else "float32"
-        if fragment.index == 0 and steps and self._sent > len(self._sent_at):
+        self._wire = update.codec.wire if update.codec else "float32"
+        if fragment.index == 0 and steps and self._effort.sent > len(self._sent_at):
             self._periods.append(steps)
             self.state.pace.tau = statistics.median_low(self._periods)
             if self.island.is_leader:
@@ -163,7 +153,8 @@ class StreamingStepper(DelayedStepper):
     def _send_zeros(self) -> None:
         """All ranks must go through the last rounds together, so this one does, as a worker that has done nothing."""
         self._forget_pulls()
-        self._sent_at, self._work = dict.fromkeys(self._sent_at, self.state.step), dict.fromkeys(self._work, 0.0)
+        self._sent_at = dict.fromkeys(self._sent_at, self.state.step)
+        self._effort.forget()
         with self.layout.holding(self.exchange.saved_center()):
             self.exchange_all(last=True)
 
@@ -182,9 +173,9 @@ class StreamingStepper(DelayedStepper):
             )
         wire, period, workers = self._reported
         is_same = (wire, workers) == (self._wire, rates.workers) and period / 2 <= tau <= 2 * period
-        if self._sent < self._report_at or is_same:
+        if self._effort.sent < self._report_at or is_same:
             return
-        self._report_at, self._reported = 2 * self._sent, (self._wire, tau, rates.workers)
+        self._report_at, self._reported = 2 * self._effort.sent, (self._wire, tau, rates.workers)
 
         def reason(is_given: object, why: str) -> str:
             return "as given" if is_given else why
@@ -193,8 +184,8 @@ class StreamingStepper(DelayedStepper):
         limit = "what the link needs" if is_link_full else "as short as the arithmetic and the latency allow"
         has_momentum = self.context.streaming_coupling.momentum is not None
         sharing = f"for its part of the work of {rates.workers} worker(s)"
-        if rates.workers > 1 and self.state.step < 2 * self._lead_steps:
-            sharing = f"as so long a period favours the fastest worker until step {2 * self._lead_steps:,.0f}"
+        if rates.workers > 1 and self.state.step < 2 * self._effort.lead_steps:
+            sharing = f"as so long a period favours the fastest worker until step {2 * self._effort.lead_steps:,.0f}"
         choices = [
             f"{count} fragment(s), {reason(options.fragments != 'auto', 'by the size of the model')}",
             f"{self._wire}, {reason(options.codec, 'the finest that holds no pull up')}",

@@ -10,8 +10,8 @@ from easgd.core.constants import compare_constants
 from easgd.core.identity import identity_difference, local_difference
 from easgd.core.layout import plain_name
 from easgd.core.manifest import have_names, names_in
-from easgd.core.rule import choose_coupling
 from easgd.protocol.messages import Identity
+from easgd.rules import choose_coupling
 
 SIDES = "this worker", "the job"
 

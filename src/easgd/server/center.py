@@ -1,67 +1,53 @@
-"""The center as a state machine: a request and the time go in, a reply comes out. It has no socket and no thread.
-
-An update is added chunk by chunk as it arrives, and a fetch reads the live center. So a worker that stops half-way
-holds neither memory nor a lock, and each coordinate still follows the paper's Algorithm 1.
-"""
+"""The center as a state machine: a request and the time go in, a reply comes out. It has no socket and no thread."""
 
 import logging
-import math
-import time
-import uuid
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
 
 import msgspec
 import torch
-from torch import Tensor
 
-from easgd.core import rule
-from easgd.core.codec import Codec
 from easgd.core.manifest import split
-from easgd.core.wire import Wire
 from easgd.protocol import messages as m
-from easgd.protocol.mirror import Mirror
-from easgd.protocol.reference import Reference
-from easgd.server import admission, rounds, steering
+from easgd.rules.pacing import MAX_HOLD_SECONDS, awaits_others
+from easgd.server import admission, steering
 from easgd.server.frozen import FrozenCenter
 from easgd.server.job import Job, Records
+from easgd.server.lineage import Lineage
 from easgd.server.members import Limits, Member, Members
 from easgd.server.orders import Orders
 from easgd.server.pulls import Pull, Pulls
-from easgd.server.shares import Shares
-from easgd.util.memory import bytes_of, tensor_of
+from easgd.server.weights import NotFiniteError, Weights
+from easgd.util.memory import bytes_of
 
 logger = logging.getLogger("easgd")
 
 # Chunks in flight are shared among the workers, up to two copies of the model or this many.
 MIN_CHUNKS_IN_FLIGHT = 16
+RETRY_SECONDS = 0.005
+"""After this long, a front end brings a request again that the center has held back."""
+NOT_FINITE = "its update was not finite, and was refused"
 
 
 class Center:
-    def __init__(self, limits: Limits, records: Records, now: float) -> None:
-        self.limits, self._records = limits, records
+    def __init__(self, limits: Limits, records: Records, now: float, wall: Callable[[], float]) -> None:
+        """`wall` gives the date, which only snapshots and messages to the user need."""
+        self.limits = limits
         self.members = Members(limits)
-        self.orders, self.pulls = Orders(self.members), Pulls(self._begin_pull)
-        self._frozen: WeakSet[FrozenCenter] = WeakSet()
+        self.orders = Orders(self.members)
+        self.pulls = Pulls(self._begin_pull)
+        self.weights = Weights(torch.empty(0))
         self.job: Job | None = None
         self.closing = False
         self.version = 0
         """Counts the workers' exchanges, each when its last chunk of the model is applied."""
+        self._records = records
+        self._wall = wall
+        self._lineage = Lineage(now, limits.absence)
         self._identity: m.Identity | None = None
-        self._values = torch.empty(0)
-        self._average = torch.empty(0)
-        """Of the center's recent moves, under the streaming rule. It soon builds up, and is not saved."""
         self._seeder: Member | None = None
-        self._seeded, self._shares = 0, Shares()
-        self._references: WeakValueDictionary[tuple[Wire, int, int], Reference] = WeakValueDictionary()
-        """By encoding, offset and size. Each lasts as long as a member that uses it."""
-        self._job_id = self._incarnation = uuid.uuid4().hex
-        self._started, self._version_at_start, self._downtime = now, 0, 0.0
-        self._restored = False
-        self._origin: tuple[str, float] | None = None
-        """Who seeded the center, and when by the wall clock."""
-        self._travelled = self._largest_distance = 0.0
+        self._largest_distance = 0.0
         self._active_at = now
         """When any worker last trained, evaluated or transferred."""
 
@@ -69,14 +55,9 @@ class Center:
     def is_seeded(self) -> bool:
         return self._identity is not None and self._seeder is None
 
-    @property
-    def size(self) -> int:
-        return len(self._values)
-
     def freeze(self) -> FrozenCenter:
-        """It is kept as it is for as long as the caller holds it."""
-        self._frozen.add(frozen := FrozenCenter(self._values, (member for member in self.members if not member.ended)))
-        return frozen
+        """It is kept as it is for as long as the caller holds it, and gets the rest of any update that is half in."""
+        return self.weights.freeze(member for member in self.members if not member.ended)
 
     def handle(self, frames: m.Frames, now: float) -> list[m.Buffer]:
         """The reply's payload may be live memory, good until the next request. With no reply, ask again in a moment."""
@@ -110,15 +91,16 @@ class Center:
         return m.encode(self._serve(member, request, payload, now))
 
     def _hello(self, hello: m.Hello, now: float) -> m.Reply:
-        known, resume_info = self.members.get(hello.worker), hello.resume_info
+        known = self.members.get(hello.worker)
+        past = hello.resume_info
         if known and known.instance == hello.instance and known.session >= hello.session:
             return known.welcome or m.Busy()  # a retry, or a late copy from a connection that was given up
         if self._seeder and self._seeder.name != hello.worker and self.members.is_live(self._seeder, now):
-            return m.Busy(self._seeded)
+            return m.Busy(self.weights.seeded)
         if refusal := self._refusal(hello, known, now):
             logger.warning("Refused %s: %s", hello.worker, refusal)
             return m.Refused(refusal)
-        seeds = not self.is_seeded or bool(resume_info and self._outranks_the_seed(resume_info, now))
+        seeds = not self.is_seeded or bool(past and self._lineage.is_outranked_by(past, self.version, now))
         warning = None
         if seeds:
             self._start_seeding(hello, now)
@@ -127,31 +109,28 @@ class Center:
                 return m.Reorder(names)
             warning = admission.warning_for(hello.identity, self._identity)
             self._identity = admission.completed(self._identity, hello.identity)
-        member = Member(hello.worker, hello.instance, hello.session, now, now, now, self.version)
-        member.joined_at, member.offers_template = (now, self._shares.total), hello.offers_template
+        history = self.weights.arrivals.history_from(now)
+        member = Member.joining((hello.worker, hello.instance, hello.session), history, self.version, now)
+        member.offers_template = hello.offers_template
         self.members.add(member, now)
         self._seeder = member if seeds else None
+        self._active_at = now
+        workers = len(self.members.live(now))
         if self.job:
             self.job.reclaim(lambda worker, _: worker == hello.worker)
-            self.job.peak_workers = max(self.job.peak_workers, len(self.members.live(now)))
-        logger.info("%s %s", hello.worker, "seeds the center" if seeds else "is back" if resume_info else "joined")
-        if seeds and resume_info and resume_info.version:
-            logger.warning(
-                "This is no new job: %s brings the weights and the progress of an earlier one, with %s exchange(s). "
-                "For a new job, give the center and every worker a new folder.",
-                hello.worker,
-                f"{resume_info.version:,}",
-            )
-        start: m.Start = (
-            "seed" if seeds else "adopt" if resume_info is None or self._has_fallen_behind(resume_info) else "keep"
-        )
-        origin = self._origin and m.Origin(self._origin[0], max(0.0, time.time() - self._origin[1]))
-        plan, self._active_at = self.job.plan if self.job else None, now
-        member.welcome = m.Welcome(start, self._resume_info(), plan, len(self.members.live(now)), origin, warning)
+            self.job.peak_workers = max(self.job.peak_workers, workers)
+        logger.info("%s %s", hello.worker, "seeds the center" if seeds else "is back" if past else "joined")
+        is_behind = past is None or self._lineage.is_ahead_of(past, self.version)
+        start: m.Start = "seed" if seeds else "adopt" if is_behind else "keep"
+        seeded = self._lineage.origin
+        origin = seeded and m.Origin(seeded[0], max(0.0, self._wall() - seeded[1]))
+        plan = self.job.plan if self.job else None
+        member.welcome = m.Welcome(start, self._resume_info(), plan, workers, origin, warning)
         return member.welcome
 
     def _refusal(self, hello: m.Hello, known: Member | None, now: float) -> str | None:
-        live, limits = self.members.live(now), self.limits
+        live = self.members.live(now)
+        limits = self.limits
         if known in live and known and known.instance != hello.instance and hello.session > 1:
             return f"another worker has joined as {hello.worker}; give each worker its own id"
         if known not in live and len(live) >= limits.max_workers:
@@ -175,26 +154,28 @@ class Center:
 
     def _look(self, look: m.Look) -> list[m.Buffer]:
         if self._identity is None or not self.is_seeded:
-            return m.encode(m.Busy(self._seeded, is_seeding=self._seeder is not None))
+            return m.encode(m.Busy(self.weights.seeded, is_seeding=self._seeder is not None))
         if look.identity and (difference := admission.model_difference(look.identity, self._identity)):
             return m.encode(m.Refused(difference))
         if look.identity and (names := admission.other_order(look.identity, self._identity)):
             return m.encode(m.Reorder(names))
-        return m.encode(m.Chunk(self.version, 1), bytes_of(self._values[self._span(look)]))
+        return m.encode(m.Chunk(self.version, 1), bytes_of(self.weights.values[self.weights.span(look)]))
 
     def _begin_pull(self, best: bool, now: float) -> Pull | m.Reply:
         if self._seeder and self.members.is_live(self._seeder, now):
             return m.Pending("the first worker is sending its weights")
         if self._identity is None or not self.is_seeded:
             return m.Rejected("the center has no model yet; it gets one from its first worker")
-        offer, job = m.Offer(self._identity.weights, self._identity.dtype, self.version), self.job
+        offer = m.Offer(self._identity.weights, self._identity.dtype, self.version)
+        job = self.job
         if best and (job is None or job.scores.best.center is None):
             return m.Rejected("no center has been evaluated yet, so there is no best one; leave out --best")
         if job is None:
             return Pull(offer, self.freeze(), b"", now)
         if job.template.is_expected(self.members.live(now)):
             return m.Pending("a worker has yet to send the export's other files")
-        template, kept = job.template.whole or b"", job.scores.best
+        template = job.template.whole or b""
+        kept = job.scores.best
         offer = msgspec.structs.replace(
             offer,
             step=kept.step if best else job.ledger.totals.steps,
@@ -202,67 +183,45 @@ class Center:
             template_size=len(template),
             lacks_template=not template and steering.kind_of(job.plan) != "sampler",
         )
-        return Pull(
-            offer, FrozenCenter(kept.center) if best and kept.center is not None else self.freeze(), template, now
-        )
+        center = FrozenCenter(kept.center) if best and kept.center is not None else self.freeze()
+        return Pull(offer, center, template, now)
 
     def _start_seeding(self, hello: m.Hello, now: float) -> None:
         try:
-            self._values = torch.empty(hello.identity.size(), dtype=getattr(torch, hello.identity.dtype))
+            self.weights = Weights(torch.empty(hello.identity.size(), dtype=getattr(torch, hello.identity.dtype)))
         except RuntimeError:
             raise m.ProtocolError("the center has too little memory for this model") from None
         self.members.end_all("the center was seeded again by a worker with more progress")
-        self._identity, self._seeded, self._references = hello.identity, 0, WeakValueDictionary()
-        self._frozen.clear()  # they keep the old values, which nothing moves any more
-        self._origin, self._average = (hello.worker, time.time()), torch.empty(0)
-        if hello.resume_info:
-            self._job_id, self.version = hello.resume_info.job, hello.resume_info.version
-            self._version_at_start = self.version
-            self._downtime = max(0.0, hello.resume_info.seconds_away - (now - self._started))
-        trained = hello.resume_info.trained if hello.resume_info else m.Totals()
-        self.job = Job(hello.plan, trained, self._records, now) if hello.plan else None
-
-    def _outranks_the_seed(self, resume_info: m.ResumeInfo, now: float) -> bool:
-        """A newcomer or a long-absent worker may reach an empty center just before those that hold the progress."""
-        uptime = now - self._started
-        if self._restored or uptime >= self.limits.absence or resume_info.incarnation == self._incarnation:
-            return False
-        is_far_fresher = resume_info.seconds_away - uptime + self.limits.absence <= self._downtime
-        return resume_info.version > self.version and (resume_info.job != self._job_id or is_far_fresher)
-
-    def _has_fallen_behind(self, resume_info: m.ResumeInfo) -> bool:
-        """Time in which there was no center does not count: then it is the workers that hold the progress."""
-        if resume_info.job != self._job_id:
-            return True
-        if resume_info.incarnation == self._incarnation:
-            return resume_info.seconds_away >= self.limits.absence and self.version > resume_info.version
-        moved = self.version > min(resume_info.version, self._version_at_start)
-        return resume_info.seconds_away - self._downtime >= self.limits.absence and moved
+        self._identity = hello.identity
+        self._lineage.origin = hello.worker, self._wall()
+        if past := hello.resume_info:
+            self._lineage.continue_from(past, now)
+            self.version = past.version
+        if past and past.version:
+            logger.warning(
+                "This is no new job: %s brings the weights and the progress of an earlier one, with %s exchange(s). "
+                "For a new job, give the center and every worker a new folder.",
+                hello.worker,
+                f"{past.version:,}",
+            )
+        self.job = Job(hello.plan, past.trained if past else m.Totals(), self._records, now) if hello.plan else None
 
     def _admit(self, request: m.MemberRequest, now: float) -> Member | m.Rejoin:
         member = self.members.get(request.sender[0])
-        if member is None or (member.name, member.instance, member.session) != request.sender:
+        if member is None or member.report.sender != request.sender:
             return m.Rejoin()
         if member.ended:
             return m.Rejoin(member.ended)
-        self.members.hear(member, now)
-        if not isinstance(request, m.Report) or request.pulse > member.pulse:
-            member.last_pulse = now
-        if not isinstance(request, m.Report) or member.is_working(request):
+        report = request if isinstance(request, m.Report) else None
+        self.members.hear(member, now, has_pulse=report is None or report.pulse > member.report.pulse)
+        if report is None or member.is_working(report):
             self._active_at = now
         is_exchanging = isinstance(request, m.Push | m.Seed) or (
             isinstance(request, m.Fetch) and request.source == "center"
         )
-        return (self._note_step(member, now) if is_exchanging else None) or member
-
-    def _note_step(self, member: Member, now: float) -> m.Rejoin | None:
-        away = now - member.last_step
-        if away >= self.limits.absence and self.version > member.version_seen:
-            return self._reset(
-                member, f"it took no step for {away:.0f} s (--absence, or exchange.absence) while the center moved on"
-            )
-        member.last_step, member.version_seen = now, self.version
-        return None
+        if is_exchanging and (reason := self.members.note_step(member, self.version, now)):
+            return self._reset(member, reason)
+        return member
 
     def _serve(self, member: Member, request: m.MemberRequest, payload: m.Buffer, now: float) -> m.Reply:
         if isinstance(request, m.Seed):
@@ -287,141 +246,100 @@ class Center:
             if self.job:
                 for spent in request.spent:
                     self.job.ledger.complete(member.name, *spent)
-            member.diverged_at = self.version
-            if request.outlier_norm is not None:
-                return self._reset(
-                    member, f"its update of norm {request.outlier_norm:.3g} was far beyond the recent ones"
-                )
-            return self._reset(member, "its update was not finite, and was refused")
+            member.record.diverged_at = self.version
+            if (norm := request.outlier_norm) is not None:
+                return self._reset(member, f"its update of norm {norm:.3g} was far beyond the recent ones")
+            return self._reset(member, NOT_FINITE)
         raise m.ProtocolError("this center has no job")
 
     def _seed(self, member: Member, seed: m.Seed, payload: m.Buffer) -> m.Reply:
-        if member is not self._seeder or seed.offset < self._seeded:
+        if member is not self._seeder:
             return m.Ok()
-        if seed.offset > self._seeded:
-            raise m.ProtocolError("a chunk was skipped")
-        target = self._values[self._span(seed)]
-        values, norm = _decode(payload, target)
-        if not math.isfinite(norm):
+        try:
+            self.weights.seed(seed, payload)
+        except NotFiniteError:
             member.ended = "its weights were not finite"
-            raise m.ProtocolError("weights that are not finite cannot seed the center")
-        target.copy_(values)
-        self._seeded += len(target)
-        if self._seeded == len(self._values):
+            raise m.ProtocolError("weights that are not finite cannot seed the center") from None
+        if self.weights.seeded == len(self.weights):
             self._seeder = None
             if self.job:
                 self.job.begin()
         return m.Ok()
 
-    def _chunk_header(self, now: float) -> m.Chunk:
+    def _chunk_header(self, now: float, **fields: Any) -> m.Chunk:
         live = self.members.live(now)
-        workers, healthy = max(1, len(live)), sum(other.diverged_at < self.version - 4 * len(live) for other in live)
-        return m.Chunk(self.version, workers, 0, self._travelled, self._largest_distance, healthy)
-
-    def _reserve(self, member: Member, values: int) -> None:
-        if member.referenced_values + values > len(self._values):
-            raise m.ProtocolError("a worker must keep to one encoding and one set of fragments")
-        member.referenced_values += values
+        healthy = sum(other.record.diverged_at < self.version - 4 * len(live) for other in live)
+        travelled = self.weights.travelled
+        return m.Chunk(self.version, max(1, len(live)), 0, travelled, self._largest_distance, healthy, **fields)
 
     def _follow(self, member: Member, follow: m.Follow, now: float) -> list[m.Buffer]:
-        span, held = self._span(follow), 0.0 if member.held_since is None else now - member.held_since
-        if held < min(follow.patience, rounds.MAX_HOLD_SECONDS) and rounds.awaits_others(
-            member, self.members, span.stop, len(self._values), now
-        ):
-            member.held_since = now - held
+        weights = self.weights
+        span = weights.span(follow)
+        in_job = (other for other in self.members if not other.ended)
+        is_early = follow.patience and awaits_others(member, in_job, span.stop, len(weights), now)
+        if is_early and weights.downloads.hold(member, min(follow.patience, MAX_HOLD_SECONDS), now):
             return []
-        member.held_since = None
-        if (key := (span.start, span.stop)) not in member.mirrors:
-            self._reserve(member, span.stop - span.start)
-            member.mirrors[key] = Mirror()
         kept = self.job.read(follow.peek_at, span) if self.job and follow.peek_at else None
-        payload, wire, is_step = member.mirrors[key].answer(follow, self._values[span] if kept is None else kept)
-        fields = {
-            "wire": wire,
-            "is_step": is_step,
-            "held": round(held, 3),
-            "share": round(member.share, 3),
-            "momentum": round(member.momentum, 3),
-        }
-        return m.encode(msgspec.structs.replace(self._chunk_header(now), **fields), payload)
+        answer = weights.downloads.follow(member, follow, weights.values[span] if kept is None else kept)
+        header = self._chunk_header(
+            now,
+            wire=answer.wire,
+            is_step=answer.is_step,
+            held=round(weights.downloads.release(member, now), 3),
+            share=round(member.history.share, 3),
+            momentum=round(member.history.momentum, 3),
+        )
+        return m.encode(header, answer.payload)
 
     def _fetch(self, member: Member, fetch: m.Fetch, now: float) -> list[m.Buffer]:
-        span, reply = self._span(fetch), self._chunk_header(now)
+        span = self.weights.span(fetch)
+        header = self._chunk_header(now)
         if self.job and (kept := self.job.read(fetch.source, span)) is not None:
-            return m.encode(reply, bytes_of(kept))
-        chunk = self._values[span]
+            return m.encode(header, bytes_of(kept))
+        chunk = self.weights.values[span]
         if fetch.wire is None:
-            return m.encode(reply, bytes_of(chunk))
-        if (key := (fetch.wire, span.start, span.stop)) not in member.references:
-            self._reserve(member, len(chunk))
-            reference = self._references.get(key) or Reference(chunk.clone(), generation=1)
-            member.references[key] = self._references[key] = reference
-        reference = member.references[key]
-        payload = reference.describe(chunk, Codec(fetch.wire), fetch.generation, reply.workers)
-        return m.encode(msgspec.structs.replace(reply, generation=reference.generation), payload)
+            return m.encode(header, bytes_of(chunk))
+        payload, generation = self.weights.downloads.fetch(member, fetch, chunk, header.workers)
+        return m.encode(msgspec.structs.replace(header, generation=generation), payload)
 
     def _push(self, member: Member, push: m.Push, payload: m.Buffer, now: float) -> m.Reply:
-        if push.sequence < member.next_push:
-            return m.Ok()  # a retry of what is already in the center
-        if push.sequence > member.next_push:
-            raise m.ProtocolError("a chunk was skipped")
-        target = self._values[span := self._span(push)]
-        gap, norm = _decode(payload, target, push.wire)
-        if not math.isfinite(norm):
-            return self._reset(member, "its update was not finite, and was refused")
-        if self.job:
-            self.job.note_push(span)
-        rate = push.rate
-        if push.work:
-            member.note_push(span, now)
-            part = len(target) / len(self._values)
-            momentum = self._shares.weigh(member, self.members, push.work, span.start, part, now)
-            if len(self._average) != len(self._values):
-                self._average = torch.zeros_like(self._values)
-            gap = gap * member.share
-            momentum.add_(gap, self._average[span], member.share)
-            rate, norm = push.work.beta, math.sqrt(gap.dot(gap))
-        for frozen in self._frozen:
-            kept = frozen.read(span)
-            if member in frozen.finishing:
-                rule.move_center_(kept, gap, rate)
-                if not push.continues:
-                    frozen.finishing.remove(member)
-        rule.move_center_(target, gap, rate)
-        member.is_mid_update, member.pushed_last = push.continues, now
-        member.next_push += 1
-        self._travelled += rate * norm
-        self._largest_distance = max(self._largest_distance, push.distance)
-        if span.stop == len(self._values):
-            member.staleness, member.distance = max(0, self.version - push.fetched_version), push.distance
-            member.exchanges += 1
-            member.pace.note_exchange(now)
-            self.version = member.version_seen = self.version + 1
+        try:
+            is_new = self.weights.push(member, list(self.members), push, payload, now)
+        except NotFiniteError:
+            return self._reset(member, NOT_FINITE)
+        if is_new:
+            self._largest_distance = max(self._largest_distance, push.distance)
+        if is_new and self.weights.span(push).stop == len(self.weights):
+            record = member.record
+            record.staleness = max(0, self.version - push.fetched_version)
+            record.distance = push.distance
+            record.exchanges += 1
+            record.throughput.note_exchange(now)
+            self.version += 1
+            self.members.note_step(member, self.version, now)
         return m.Ok()
 
     def _report(self, member: Member, report: m.Report, now: float) -> m.Reply:
         job = self.job if self.is_seeded else None
-        if report.number > member.report_number:
-            member.report_number, member.pulse = report.number, report.pulse
-            member.activity, member.steps_per_second = report.activity, report.steps_per_second
-            member.rows_per_step, member.ranks = report.rows_per_step, report.ranks
-            member.pace.note_report(report, now)
+        if report.number > member.report.number:
+            is_active = report.steps > member.report.steps or report.waits_for_link
+            self.members.note_report(member, report, now)
+            member.record.throughput.note_report(report, now)
             if job:  # first, so that an evaluation that outlasted the absence limit still counts
                 job.absorb(member.name, report, now)
-            has_stepped, member.steps = report.steps > member.steps, report.steps
-            member.note_link(report.waits_for_link, now)
-            if (has_stepped or report.waits_for_link) and (reset := self._note_step(member, now)):
-                return reset
+            if is_active and (reason := self.members.note_step(member, self.version, now)):
+                return self._reset(member, reason)
         live = self.members.live(now)
-        in_flight = max(MIN_CHUNKS_IN_FLIGHT, 2 * len(self._values) // m.CHUNK_VALUES)
+        in_flight = max(MIN_CHUNKS_IN_FLIGHT, 2 * len(self.weights) // m.CHUNK_VALUES)
         window = max(1, min(m.MAX_WINDOW, in_flight // max(1, len(live))))
         leases: list[m.Lease] = []
-        eval_task, outcome = None, job.outcome if job else None
-        if job and self.members.is_live(member, now) and not self.closing:
+        eval_task = None
+        outcome = job.outcome if job else None
+        if job and member in live and not self.closing:
             # Only now, when someone can take the work over: a lone worker keeps it through any pause.
             job.reclaim(lambda worker, patience: self.members.is_gone(worker, now, patience))
-            leases, eval_task = job.work_for(member, report, live, self._values, now)
-        rate = min(1e12, sum(other.speed for other in live if other.activity == "training"))
+            leases, eval_task = job.work_for(member, report, live, self.weights.freeze, now)
+        rate = min(1e12, sum(other.speed for other in live if other.report.activity == "training"))
         summary = asdict(outcome) if outcome else None
         reply = m.ReportReply(self._resume_info(), window, rate, leases, eval_task, summary, self.closing)
         if job is None:
@@ -437,21 +355,17 @@ class Center:
     def _reset(self, member: Member, reason: str) -> m.Rejoin:
         logger.warning("%s restarts from the center: %s", member.name, reason)
         member.ended = reason
-        member.resets += 1
+        member.record.resets += 1
         return m.Rejoin(reason)
-
-    def _span(self, request: m.Seed | m.Fetch | m.Follow | m.Push | m.Look) -> slice:
-        if request.offset >= len(self._values):
-            raise m.ProtocolError(f"the model has no value at offset {request.offset}")
-        return slice(request.offset, min(len(self._values), request.offset + request.size))
 
     def _resume_info(self) -> m.ResumeInfo:
         trained = self.job.ledger.unbroken() if self.job else m.Totals()
-        return m.ResumeInfo(self._job_id, self._incarnation, self.version, 0.0, trained)
+        return m.ResumeInfo(self._lineage.job, self._lineage.incarnation, self.version, 0.0, trained)
 
     def keep_watch(self, now: float) -> None:
         """Announce lost workers, and end a job whose workers are there but get nowhere."""
         self.members.announce_losses(now)
+        self.weights.downloads.drop_mirrors_except(self.members.expected(now))
         self.pulls.drop_abandoned(now)
         if not (present := self.members.present(now)):
             self._active_at = now  # workers may come back at any time
@@ -461,14 +375,15 @@ class Center:
 
     def describe(self, now: float) -> dict[str, Any]:
         live = self.members.live(now)
+        rows_per_second = sum(member.record.throughput.rows_per_second for member in live)
         return {
             "seeded": self.is_seeded,
-            "parameters": len(self._values),
+            "parameters": len(self.weights),
             "exchanges": self.version,
-            "uptime_seconds": round(now - self._started, 1),
+            "uptime_seconds": round(now - self._lineage.started, 1),
             "live_workers": len(live),
             "snapshot_error": self.orders.snapshot_error,
-            "job": self.job.describe(sum(member.pace.rows_per_second for member in live)) if self.job else None,
+            "job": self.job.describe(rows_per_second) if self.job else None,
             "workers": self.members.describe(now),
         }
 
@@ -476,37 +391,37 @@ class Center:
         """It takes no copy: `center` is the live memory. None until the center is seeded."""
         if self._identity is None or not self.is_seeded:
             return None
-        weights = self._identity.weights
+        manifest = self._identity.weights
+        views = split(self.weights.values, manifest)
         return {
-            "center": {name: view for (name, _), view in zip(weights, split(self._values, weights), strict=True)},
+            "center": {name: view for (name, _), view in zip(manifest, views, strict=True)},
             "identity": msgspec.to_builtins(self._identity),
-            "job_id": self._job_id,
+            "job_id": self._lineage.job,
             "version": self.version,
-            "saved_at": time.time(),
-            "origin": self._origin,
+            "saved_at": self._wall(),
+            "origin": self._lineage.origin,
             "job": self.job.state_dict(now) if self.job else None,
         }
 
     def load_state_dict(self, state: dict[str, Any], now: float, *, resumes: bool = True) -> None:
         """Unless it `resumes`, the job's records are left as they are."""
-        self._identity = admission.from_snapshot(
-            state["identity"], state["job"]["plan"]["config"] if state["job"] else ""
+        config = state["job"]["plan"]["config"] if state["job"] else ""
+        self._identity = admission.from_snapshot(state["identity"], config)
+        values = torch.cat([tensor.flatten() for tensor in state["center"].values()])
+        self.weights = Weights(values, seeded=len(values))
+        self.version = state["version"]
+        self._lineage = Lineage(
+            self._lineage.started,
+            self.limits.absence,
+            job=state["job_id"],
+            first_version=self.version,
+            downtime=max(0.0, self._wall() - state["saved_at"]),
+            is_from_snapshot=True,
+            origin=state.get("origin"),
         )
-        self._values = torch.cat([tensor.flatten() for tensor in state["center"].values()])
-        self._job_id, self.version, self._version_at_start = state["job_id"], state["version"], state["version"]
-        self._downtime, self._restored = max(0.0, time.time() - state["saved_at"]), True
-        self._origin = state.get("origin")
         if state["job"]:
             # When all workers had to share the batch size, it was among the identity's settings.
             plan = {"batch_size": int(self._identity.settings.get("train.batch_size", 1))} | state["job"]["plan"]
             self.job = Job.from_state(state["job"] | {"plan": plan}, self._records, now)
             if resumes:
                 self.job.begin()
-
-
-def _decode(payload: m.Buffer, like: Tensor, wire: Wire | None = None) -> tuple[Tensor, float]:
-    """The values and their norm. Refusing one whose squares overflow also keeps the center far from overflow."""
-    if len(payload) != (size := Codec(wire).bytes_for(len(like)) if wire else like.nbytes):
-        raise m.ProtocolError(f"a chunk has {len(payload)} bytes instead of {size}")
-    values = Codec(wire).decode(tensor_of(payload), torch.empty(len(like))) if wire else tensor_of(payload, like.dtype)
-    return values, math.sqrt(values.dot(values))

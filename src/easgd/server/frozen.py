@@ -15,7 +15,7 @@ class FrozenCenter:
     def __init__(self, live: Tensor, members: Iterable[Member] = ()) -> None:
         self._live, self._copy = live, torch.empty_like(live)
         self._missing = set(range(0, len(live), CHUNK_VALUES))
-        self.finishing = {member for member in members if member.is_mid_update}
+        self.finishing = {member for member in members if member.inflow.is_mid_update}
         """Those whose update had partly arrived. The rest of it is added here too, so that none is half in."""
 
     def read(self, span: slice) -> Tensor:

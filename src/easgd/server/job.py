@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from itertools import count
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import msgspec
 from torch import Tensor
@@ -76,6 +77,7 @@ class Job:
         self._evaluations: deque[Evaluation] = deque(maxlen=REMEMBERED_EVALUATIONS)
         self._eval_task: tuple[str, EvalTask] | None = None
         self._eval_task_patience = 1.0
+        self._leased_at: WeakKeyDictionary[Member, float] = WeakKeyDictionary()
         self._uploads: dict[str, int] = {}
         self._concluded: Callable[[], Summary | None] | None = None
         self._tickets = count(1)
@@ -140,11 +142,6 @@ class Job:
         best = self.scores.best.center
         return best[span] if source == "best" and best is not None else None
 
-    def note_push(self, span: slice) -> None:
-        """That part of the live center is about to move."""
-        if self._candidate:
-            self._candidate.read(span)
-
     def reclaim(self, is_gone: Callable[[str, float], bool]) -> None:
         """`is_gone` takes a worker, and a multiple of the usual patience with one that shows no progress."""
         self._setbacks += self.ledger.reclaim(lambda worker: is_gone(worker, 1.0))
@@ -189,18 +186,18 @@ class Job:
         return [evaluation for evaluation in self._evaluations if evaluation.batches >= first]
 
     def work_for(
-        self, member: Member, report: Report, live: list[Member], center: Tensor, now: float
+        self, member: Member, report: Report, live: list[Member], freeze: Callable[[], FrozenCenter], now: float
     ) -> tuple[list[Lease], EvalTask | None]:
         """A far slower worker evaluates nothing and loses its last data, so that the job never waits long for it."""
         self._plot_workers(len(live))
         if report.want and (self._is_told_to_end or not self.ledger.has_data(self.plan.budget)):
-            stragglers = {other.name for other in live if other.holds_up(member)}
+            stragglers = {other.name for other in live if other.holds_up(member, self._leased_at.get(other, 0.0))}
             self.ledger.reclaim(stragglers.__contains__)
         if leases := self._leases_for(member, report, len(live)):
-            member.last_leased = now
+            self._leased_at[member] = now
         staying = [other for other in live if not other.is_retiring]
         is_fast = member in staying and all(2 * member.speed >= other.speed for other in staying)
-        return leases, self._eval_task_for(member.name, center, is_fast)
+        return leases, self._eval_task_for(member.name, freeze, is_fast)
 
     def _plot_workers(self, live: int) -> None:
         at, (last_at, last_live) = self.ledger.totals.batches, self._plotted
@@ -217,7 +214,7 @@ class Job:
         lease = self.ledger.lease(worker, next(self._tickets), report.want, self.plan.budget, workers)
         return [lease] if lease else []
 
-    def _eval_task_for(self, worker: str, center: Tensor, is_fast: bool) -> EvalTask | None:
+    def _eval_task_for(self, worker: str, freeze: Callable[[], FrozenCenter], is_fast: bool) -> EvalTask | None:
         # The last center should hold the work that was under way when the job was told to end.
         is_delivering = self._is_told_to_end and not self._ending and self.ledger.has_leases()
         if is_fast and self._eval_task is None and self._concluded is None and not is_delivering:
@@ -225,7 +222,8 @@ class Job:
             if self._ending:
                 self._eval_task, self._uploads = (worker, EvalTask(next(self._tickets), "best")), {}
             elif (last := self.training_is_over()) or self.scores.is_evaluation_due(self._evaluated_at, totals.batches):
-                self._candidate, self._candidate_is_last = FrozenCenter(center), last
+                self._candidate = freeze()
+                self._candidate_is_last = last
                 self._candidate_at = msgspec.structs.replace(totals)
                 self._eval_task = worker, EvalTask(next(self._tickets), "candidate")
         return self._eval_task_of(worker)

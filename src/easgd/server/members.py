@@ -2,22 +2,20 @@
 
 import logging
 import math
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from easgd.protocol.messages import Report, Welcome
-from easgd.protocol.mirror import Mirror
-from easgd.protocol.reference import Reference
-from easgd.server.pace import Pace
+from easgd.rules.streaming import REPORT_LAG_SECONDS, History
+from easgd.server.throughput import Throughput
 
 logger = logging.getLogger("easgd")
 
 # Enough to explain a status page; a bound keeps the center's memory flat however many come and go.
 REMEMBERED_DEPARTURES = 64
-TOGETHER_SECONDS = 2.0  # two heartbeats
-OVERDUE = 2.5  # times its longest silence of late
 STRAGGLER_SECONDS = 2.0  # a lease is meant to last one
 
 
@@ -33,113 +31,113 @@ class Limits:
     """Seconds in which workers are there but the job gets nowhere, after which it ends with an error."""
 
 
-@dataclass(eq=False)
-class Member:
-    name: str
-    instance: str
-    session: int
-    last_heard: float
-    last_pulse: float
-    """When its training thread last showed life. This decides whether it keeps its work."""
-    last_step: float
+@dataclass
+class Presence:
+    """When a member last showed each kind of life. `Members` writes it."""
+
+    heard: float
+    pulse: float
+    """When its training thread was last alive. This decides whether it keeps its work."""
+    step: float
     """When it last trained or exchanged. This decides whether its weights are too old."""
     version_seen: int
-    """The center's version at `last_step`."""
-    welcome: Welcome | None = None
-    ended: str | None = None
-    """Why the session is over."""
-    next_push: int = 0
-    """The sequence number of the first chunk not yet applied."""
-    is_mid_update: bool = False
-    pushed_last: float = 0.0
-    """When its last chunk arrived."""
-    offers_template: bool = False
-    is_retiring: bool = False
-    pace: Pace = field(default_factory=Pace)
-    references: dict[object, Reference] = field(default_factory=dict)
-    mirrors: dict[tuple[int, int], Mirror] = field(default_factory=dict)
-    """By their chunks' ends. They are dropped when it goes, since each worker's are as large as the model."""
-    referenced_values: int = 0
-    joined_at: tuple[float, float] = (0.0, 0.0)
-    pushed_at: dict[int, tuple[float, float]] = field(default_factory=dict)
-    """The time and the job's total work, when it joined and at each chunk's last update."""
-    given_away: dict[int, float] = field(default_factory=dict)
-    """Since each chunk's last update: the shares that other workers have had, times the seconds that those covered."""
-    last_push: tuple[float, int] | None = None
-    """Its time, and where its chunk ended."""
-    period: float = 0.0
-    """In seconds, between its last two updates of one chunk."""
-    age: int = 0
-    """Its optimizer's steps at its last update."""
-    turns: int = 0
-    """How often its updates have gone through the whole model."""
-    silences: deque[float] = field(default_factory=lambda: deque([math.inf, 0.0], maxlen=2))
-    """The longest time between two of its updates, in its last turn through the model and in this one."""
-    held_since: float | None = None
-    lead_steps: float = 0.0
-    share: float = 0.0
-    momentum: float = 0.0
-    waits_for_link: bool = False
-    link_wait: tuple[float, float] = (0.0, 0.0)
+    """The center's version at `step`."""
+    link_wait_began: float = 0.0
+    link_wait_seen: float = 0.0
     """When its training last began to stand still for the link, and when that was last reported."""
-    report_number: int = -1
-    pulse: int = -1
-    steps: int = 0
-    activity: str = "training"
-    steps_per_second: float = 0.0
-    """While it trains."""
-    rows_per_step: int = 1
-    ranks: int = 1
-    last_leased: float = 0.0
+    is_announced_lost: bool = False
+
+
+@dataclass
+class Inflow:
+    """Where a member's pushes stand. `Weights` writes it."""
+
+    next_sequence: int = 0
+    """Of the first chunk that is not yet applied."""
+    is_mid_update: bool = False
+    arrived_at: float = 0.0
+    """Of its last chunk."""
+
+
+@dataclass
+class Record:
+    """A worker's figures, which outlast its sessions. `Center` writes it."""
+
+    throughput: Throughput = field(default_factory=Throughput)
     exchanges: int = 0
     staleness: int = 0
     distance: float = 0.0
     resets: int = 0
     diverged_at: float = -math.inf
     """The center's version when it last did."""
-    announced_lost: bool = False
+
+
+@dataclass(eq=False)
+class Member:
+    """One session of one worker."""
+
+    name: str
+    report: Report
+    """Its latest, without the job's business."""
+    presence: Presence
+    history: History
+    """The streaming rule writes it."""
+    inflow: Inflow = field(default_factory=Inflow)
+    record: Record = field(default_factory=Record)
+    welcome: Welcome | None = None
+    offers_template: bool = False
+    is_retiring: bool = False
+    ended: str | None = None
+    """Why the session is over."""
+
+    @classmethod
+    def joining(cls, sender: tuple[str, str, int], history: History, version: int, now: float) -> "Member":
+        return cls(sender[0], Report(sender, number=-1, pulse=-1), Presence(now, now, now, version), history)
+
+    @property
+    def instance(self) -> str:
+        return self.report.sender[1]
+
+    @property
+    def session(self) -> int:
+        return self.report.sender[2]
+
+    @property
+    def steps_per_second(self) -> float:
+        """While it trains."""
+        return self.report.steps_per_second
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.report.rows_per_step
 
     @property
     def speed(self) -> float:
         """In rows a second, since workers may differ in their batch size."""
         return self.steps_per_second * self.rows_per_step
 
+    @property
+    def last_step(self) -> float:
+        return self.presence.step
+
     def is_working(self, report: Report) -> bool:
         """Since its last report. One that only waits for data is alive, but not working."""
-        is_evaluating = report.activity == "evaluating" and report.pulse > self.pulse
-        return report.steps > self.steps or report.waits_for_link or is_evaluating
+        is_evaluating = report.activity == "evaluating" and report.pulse > self.report.pulse
+        return report.steps > self.report.steps or report.waits_for_link or is_evaluating
 
-    def note_push(self, span: slice, now: float) -> None:
-        if self.last_push:
-            if span.stop <= self.last_push[1]:
-                self.turns += 1
-                self.silences.append(0.0)
-            self.silences[-1] = max(self.silences[-1], now - self.last_push[0])
-        self.last_push = now, span.stop
-
-    def is_overdue(self, now: float) -> bool:
-        """Its stream of updates has broken off. That shows long before its heartbeats are missed."""
-        return self.last_push is not None and now - self.last_push[0] > OVERDUE * max(self.silences)
-
-    def note_link(self, is_waiting: bool, now: float) -> None:
-        if is_waiting:
-            self.link_wait = self.link_wait[0] if self.waits_for_link else now, now
-        self.waits_for_link = is_waiting
-
-    def holds_up(self, other: "Member") -> bool:
-        """Whether `other`, which has run out of data, would be done sooner with this one's.
+    def holds_up(self, other: "Member", leased_at: float) -> bool:
+        """Whether `other`, which has run out of data, would be done sooner with what this one was leased then.
 
         Waiting for the link is not being slow. And `other` would have to deliver that work over a link of its own.
         """
-        patience = STRAGGLER_SECONDS + other.link_wait[1] - other.link_wait[0]
-        is_overdue = self.last_heard - max(self.last_leased, self.link_wait[1]) > patience
-        return is_overdue and self.activity != "waiting" and 2 * self.speed < other.speed
+        patience = STRAGGLER_SECONDS + other.presence.link_wait_seen - other.presence.link_wait_began
+        is_overdue = self.presence.heard - max(leased_at, self.presence.link_wait_seen) > patience
+        return is_overdue and self.report.activity != "waiting" and 2 * self.speed < other.speed
 
     def describe_state(self, now: float) -> str:
-        stuck = now - self.last_pulse
-        return f"{self.name} is {self.activity}" + f", and has been stuck in that for {stuck:.0f} s" * (
-            stuck > TOGETHER_SECONDS
-        )
+        state = f"{self.name} is {self.report.activity}"
+        stuck = now - self.presence.pulse
+        return f"{state}, and has been stuck in that for {stuck:.0f} s" if stuck > REPORT_LAG_SECONDS else state
 
 
 class Members:
@@ -156,81 +154,105 @@ class Members:
 
     def add(self, member: Member, now: float) -> None:
         if former := self._members.pop(member.name, None):
-            member.exchanges, member.resets, member.diverged_at = former.exchanges, former.resets, former.diverged_at
-            member.pace, member.is_retiring = former.pace, former.is_retiring and former.instance == member.instance
+            member.record = former.record
+            member.is_retiring = former.is_retiring and former.instance == member.instance
         self.hear(member, now)
         self._members[member.name] = member
-        departed = [other for other in self._members.values() if not self.is_live(other, now)]
+        departed = [other for other in self if not self.is_live(other, now)]
         # Those that left go first: one that is only silent may still return to complete an exchange.
-        departed.sort(key=lambda other: (other.ended is None, other.last_heard))
+        departed.sort(key=lambda other: (other.ended is None, other.presence.heard))
         for other in departed[:-REMEMBERED_DEPARTURES]:
             del self._members[other.name]
+
+    def hear(self, member: Member, now: float, has_pulse: bool = True) -> None:
+        """When several workers fall silent at once, it was the center that was away, and that is no absence."""
+        silence = now - self._last_heard
+        self._last_heard = now
+        if silence > self._limits.lost_after:
+            together = self._heard_within(silence + REPORT_LAG_SECONDS, now)
+            for other in together if len(together) > 1 else []:
+                other.presence.step += silence
+        member.presence.heard = now
+        if has_pulse:
+            member.presence.pulse = now
+
+    def note_report(self, member: Member, report: Report, now: float) -> None:
+        if report.waits_for_link:
+            if not member.report.waits_for_link:
+                member.presence.link_wait_began = now
+            member.presence.link_wait_seen = now
+        member.report = msgspec.structs.replace(report, done=[], points=[], evaluation=None)
+
+    def note_step(self, member: Member, version: int, now: float) -> str | None:
+        """It trains or exchanges. Returns why it may not, if it has been away while the center moved on."""
+        presence = member.presence
+        if (away := now - presence.step) >= self._limits.absence and version > presence.version_seen:
+            return f"it took no step for {away:.0f} s (--absence, or exchange.absence) while the center moved on"
+        presence.step = now
+        presence.version_seen = version
+        return None
 
     def is_live(self, member: Member, now: float, patience: float = 1.0) -> bool:
         return (
             member.ended is None
-            and now - member.last_heard < self._limits.lost_after
-            and now - member.last_pulse < patience * self._limits.absence
+            and now - member.presence.heard < self._limits.lost_after
+            and now - member.presence.pulse < patience * self._limits.absence
         )
 
     def is_gone(self, name: str, now: float, patience: float = 1.0) -> bool:
         return name not in self._members or not self.is_live(self._members[name], now, patience)
 
-    def may_return(self, now: float) -> bool:
-        """Whether any worker is here, or has been silent only briefly."""
-        return any(m.ended is None and now - m.last_heard < self._limits.absence for m in self._members.values())
-
-    def hear(self, member: Member, now: float) -> None:
-        """When several workers fall silent at once, it was the center that was away, and that is no absence."""
-        silence, self._last_heard = now - self._last_heard, now
-        if silence > self._limits.lost_after:
-            together = [
-                m for m in self._members.values() if not m.ended and now - m.last_heard < silence + TOGETHER_SECONDS
-            ]
-            for other in together if len(together) > 1 else []:
-                other.last_step += silence
-        member.last_heard = now
-
     def live(self, now: float) -> list[Member]:
-        return [member for member in self._members.values() if self.is_live(member, now)]
+        return [member for member in self if self.is_live(member, now)]
 
     def present(self, now: float) -> list[Member]:
         """Those that send heartbeats, whether or not their training moves."""
-        return [m for m in self._members.values() if m.ended is None and now - m.last_heard < self._limits.lost_after]
+        return self._heard_within(self._limits.lost_after, now)
+
+    def expected(self, now: float) -> list[Member]:
+        """Those that are here, or have been silent only briefly."""
+        return self._heard_within(self._limits.absence, now)
 
     def end_all(self, reason: str) -> None:
-        for member in self._members.values():
+        for member in self:
             member.ended = member.ended or reason
 
     def announce_losses(self, now: float) -> None:
-        for member in self._members.values():
-            lost = member.ended is None and not self.is_live(member, now)
-            if lost and not member.announced_lost:
-                logger.warning("%s is lost: it has shown no progress for %.0f s", member.name, now - member.last_pulse)
-            member.announced_lost = lost
-            if member.mirrors and (member.ended or now - member.last_heard > self._limits.absence):
-                member.mirrors, member.referenced_values = {}, 0
+        for member in self:
+            is_lost = member.ended is None and not self.is_live(member, now)
+            if is_lost and not member.presence.is_announced_lost:
+                seconds = now - member.presence.pulse
+                logger.warning("%s is lost: it has shown no progress for %.0f s", member.name, seconds)
+            member.presence.is_announced_lost = is_lost
 
     def describe(self, now: float) -> list[dict[str, Any]]:
-        rows, all_work = [], sum(member.pace.rows for member in self)
-        for member in self._members.values():
-            live = self.is_live(member, now)
-            absent = "lost" if member.ended is None else "left" if member.ended == "left" else "reset"
-            rows.append(
-                {
-                    "id": member.name,
-                    "state": ("retiring" if member.is_retiring else member.activity) if live else absent,
-                    "ranks": member.ranks,
-                    "steps_per_second": member.steps_per_second if live and member.activity == "training" else 0.0,
-                    "share": member.pace.rows / max(1, all_work),
-                    "period_seconds": member.pace.period if live else None,
-                    "link_bytes_per_second": (live and member.pace.link_bytes_per_second) or None,
-                    "waiting": member.pace.waiting if live else None,
-                    "exchanges": member.exchanges,
-                    "staleness": member.staleness,
-                    "distance": member.distance,
-                    "resets": member.resets,
-                    "seconds_since_heard": round(now - member.last_heard, 1),
-                }
-            )
-        return rows
+        all_rows = sum(member.record.throughput.rows for member in self)
+        return [self._describe(member, all_rows, now) for member in self]
+
+    def _describe(self, member: Member, all_rows: int, now: float) -> dict[str, Any]:
+        is_live = self.is_live(member, now)
+        record = member.record
+        throughput = record.throughput
+        state: str
+        if is_live:
+            state = "retiring" if member.is_retiring else member.report.activity
+        else:
+            state = "lost" if member.ended is None else "left" if member.ended == "left" else "reset"
+        return {
+            "id": member.name,
+            "state": state,
+            "ranks": member.report.ranks,
+            "steps_per_second": member.steps_per_second if is_live and member.report.activity == "training" else 0.0,
+            "share": throughput.rows / max(1, all_rows),
+            "period_seconds": throughput.period if is_live else None,
+            "link_bytes_per_second": (is_live and member.report.link_bytes_per_second) or None,
+            "waiting": throughput.waiting if is_live else None,
+            "exchanges": record.exchanges,
+            "staleness": record.staleness,
+            "distance": record.distance,
+            "resets": record.resets,
+            "seconds_since_heard": round(now - member.presence.heard, 1),
+        }
+
+    def _heard_within(self, seconds: float, now: float) -> list[Member]:
+        return [member for member in self if member.ended is None and now - member.presence.heard < seconds]

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from easgd.protocol import messages as m
 from easgd.reporting.summary import Summary
-from easgd.server.center import Center
+from easgd.server.center import RETRY_SECONDS, Center
 from easgd.server.frozen import FrozenCenter
 from easgd.server.members import Limits
 from easgd.server.records import FolderRecords
-from easgd.server.rounds import RETRY_SECONDS
 from easgd.server.snapshots import Snapshots
 from easgd.util.files import lock_folder
 
@@ -34,7 +33,7 @@ class Service:
         self._folder, self._snapshot_seconds = folder, snapshot_seconds
         self._folder_lock = lock_folder(folder, "center", wait=5.0)
         self._records, self._snapshots = FolderRecords(folder), Snapshots(folder / "snapshots")
-        self._center = Center(limits, self._records, time.monotonic())
+        self._center = Center(limits, self._records, time.monotonic(), time.time)
         if state := self._snapshots.load():
             if state["job"] and not (folder / "model").is_dir():
                 state["job"]["summary"] = None  # a job that had ended exports again
@@ -82,7 +81,7 @@ class Service:
 
     def expects_workers(self) -> bool:
         with self._lock:
-            return self._center.members.may_return(time.monotonic())
+            return bool(self._center.members.expected(time.monotonic()))
 
     def is_being_pulled(self) -> bool:
         with self._lock:
@@ -126,7 +125,7 @@ class Service:
             if (state := self._center.state_dict(time.monotonic())) is None:
                 return False
             frozen, job = self._center.freeze(), self._center.job
-            edits, size = job.edits if job else 0, self._center.size
+            edits, size = job.edits if job else 0, len(self._center.weights)
         deadline = time.monotonic() + FINISHING_SECONDS
         while frozen.finishing and time.monotonic() < deadline and not self._closed.wait(0.02):
             pass

@@ -33,7 +33,7 @@ class _HeldRecords(FolderRecords):
 def read_center(folder: Path) -> tuple[Center, float]:
     """As in its last snapshot, with the time of that. It changes nothing in the folder, whose center may be running."""
     state = _newest_state(folder)
-    center = Center(Limits(), FolderRecords(folder), time.monotonic())
+    center = Center(Limits(), FolderRecords(folder), time.monotonic(), time.time)
     center.load_state_dict(state, time.monotonic(), resumes=False)
     return center, state["saved_at"]
 
@@ -49,7 +49,7 @@ def carry_out(folder: Path, order: m.Order) -> m.Reply:
     with ExitStack() as cleanup:
         cleanup.callback(lock.release)
         records = cleanup.enter_context(closing(_HeldRecords(folder)))
-        state, center = _newest_state(folder), Center(Limits(), records, now := time.monotonic())
+        state, center = _newest_state(folder), Center(Limits(), records, now := time.monotonic(), time.time)
         center.load_state_dict(state, now, resumes=False)
         if isinstance(reply := center.orders.answer(order, center.job, now), m.Rejected):
             return reply

@@ -11,7 +11,7 @@ from zmq.auth.thread import ThreadAuthenticator
 from easgd.protocol import messages as m
 from easgd.protocol import segments
 from easgd.protocol.security import TOKEN_HELP, Address, Keys
-from easgd.server.rounds import RETRY_SECONDS
+from easgd.server.center import RETRY_SECONDS
 from easgd.server.service import Service
 from easgd.util.errors import UsageError
 

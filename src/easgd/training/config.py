@@ -12,11 +12,11 @@ from typing import Annotated, Any
 from msgspec import Meta
 from omegaconf import OmegaConf
 
-from easgd.core.period import Period
-from easgd.core.rule import choose_coupling
 from easgd.exchange.base import choose_codec
 from easgd.exchange.client.connector import check_worker_id
 from easgd.protocol.security import Address
+from easgd.rules import choose_coupling
+from easgd.rules.pacing import Period
 from easgd.server.members import Limits
 from easgd.training.history import ADDED_KEYS
 from easgd.util.checks import require

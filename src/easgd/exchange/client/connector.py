@@ -15,7 +15,6 @@ from torch import Tensor
 from easgd.core.constants import architecture_of
 from easgd.core.fingerprint import Fingerprint
 from easgd.core.layout import Layout, some_values
-from easgd.core.rule import Coupling
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, ExchangeOptions
 from easgd.exchange.client.exchange import ServerExchange
@@ -28,6 +27,7 @@ from easgd.protocol import messages as m
 from easgd.protocol.connection import Connection
 from easgd.protocol.security import Address, Keys
 from easgd.protocol.zmq_link import ZmqLink
+from easgd.rules.elastic import Coupling
 from easgd.util.checks import require
 from easgd.util.errors import UsageError
 from easgd.util.memory import digest_all

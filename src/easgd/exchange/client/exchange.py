@@ -19,8 +19,6 @@ from torch import Tensor
 
 from easgd.core.codec import OffsetVector
 from easgd.core.fragments import Fragment, tiles
-from easgd.core.health import is_dropped
-from easgd.core.rule import Rates
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, Parts, Restart, Round, Update
 from easgd.exchange.client import transfers
@@ -29,6 +27,8 @@ from easgd.exchange.client.store import LocalStore, Store
 from easgd.exchange.client.thread import ClientThread, OtherOrderError
 from easgd.exchange.client.transfers import Call, Delivery, Target
 from easgd.protocol import messages as m
+from easgd.rules.elastic import Rates
+from easgd.rules.guard import is_dropped
 
 logger = logging.getLogger("easgd")
 

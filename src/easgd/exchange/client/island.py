@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from easgd.core.codec import Codec, OffsetVector
-from easgd.core.flow import WIRES
 from easgd.core.fragments import Fragment
 from easgd.core.staging import CPU
 from easgd.core.wire import Wire
@@ -20,6 +19,7 @@ from easgd.exchange.client.store import LocalStore, Store
 from easgd.exchange.client.streaming import StreamingServerExchange
 from easgd.exchange.client.thread import OtherOrderError
 from easgd.protocol import messages as m
+from easgd.rules.pacing import WIRES
 
 T = TypeVar("T")
 

@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 from easgd.core.codec import Codec
-from easgd.core.flow import WIRES
 from easgd.core.fragments import Fragment
-from easgd.core.rule import Rates
 from easgd.core.wire import BITS, Wire
 from easgd.exchange.base import ExchangeContext, Update
 from easgd.exchange.client.center_copy import MirroredCopy
@@ -15,6 +13,8 @@ from easgd.exchange.client.store import LocalStore, Store
 from easgd.exchange.client.thread import ClientThread
 from easgd.exchange.client.transfers import Call, Delivery, Target
 from easgd.protocol import messages as m
+from easgd.rules.elastic import Rates
+from easgd.rules.pacing import WIRES
 
 QUICK_SECONDS = 2.0
 """If an exact copy of the center takes longer than this, leaving and looking at the center use 8-bit differences."""

@@ -13,10 +13,10 @@ from easgd.core.constants import compare_constants, is_counter
 from easgd.core.fingerprint import Fingerprint
 from easgd.core.identity import identity_difference, local_difference
 from easgd.core.manifest import Manifest, describe_difference, have_names, manifest_of, names_in
-from easgd.core.period import Pace
 from easgd.exchange.base import ExchangeContext
 from easgd.exchange.collective.group import RankGroup
 from easgd.exchange.island.group import ALONE, Island
+from easgd.rules.pacing import Pace
 from easgd.util.errors import UsageError
 from easgd.util.memory import digest, digest_all
 

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from easgd.core.codec import TILE, OffsetVector
 from easgd.core.fragments import Fragment
-from easgd.core.health import is_dropped
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, Parts, Restart, Round, Update
 from easgd.exchange.collective.group import RankGroup
@@ -30,6 +29,7 @@ from easgd.exchange.collective.reducers import (
     Reducer,
 )
 from easgd.exchange.collective.runner import BackgroundRunner, Running, StreamRunner, ThreadRunner
+from easgd.rules.guard import is_dropped
 from easgd.util.errors import ExchangeError
 
 logger = logging.getLogger("easgd")

@@ -10,11 +10,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from easgd.core import rule
 from easgd.core.codec import BLOCK, Codec
 from easgd.core.fragments import tiles
-from easgd.core.streaming_rule import CenterMomentum, shares_of
 from easgd.exchange.collective.group import RankGroup
+from easgd.rules.elastic import move_center_
+from easgd.rules.streaming import Merge, StreamingCoupling, merge_round
 
 NOTES = 4
 # What each rank tells the others with its gap. The streaming rule has other uses for the last two, and more.
@@ -52,7 +52,7 @@ class PlainReducer:
         notes[self._ranks.rank].copy_(own_notes)
         self._ranks.all_reduce_(buffer, "exchanging")
         for span, center in _updating(self._center, buffer.device, self._tile):
-            rule.move_center_(center, buffer[span], self._rate)
+            move_center_(center, buffer[span], self._rate)
         return notes
 
 
@@ -109,7 +109,7 @@ class WeightedReducer(EncodedReducer):
     """The streaming rule's. The notes travel with the shards, since they hold each rank's weight in the sum."""
 
     def __init__(
-        self, ranks: RankGroup, center: Tensor, coupling: rule.StreamingCoupling, tile: int, codec: Codec, shard: Shard
+        self, ranks: RankGroup, center: Tensor, coupling: StreamingCoupling, tile: int, codec: Codec, shard: Shard
     ) -> None:
         super().__init__(ranks, center, 1.0, tile, codec, shard.remainder)
         self._coupling, self._average = coupling, shard.average
@@ -121,26 +121,22 @@ class WeightedReducer(EncodedReducer):
         notes = own_notes.float().view(torch.uint8).expand(ranks.size, -1)
         rows = ranks.all_to_all(torch.cat([buffer.view(ranks.size, -1), notes], 1), "exchanging")
         notes = rows[:, size:].contiguous().view(torch.float32)
-        shares, momentum = weigh(notes, self._coupling)
+        merge = merge_of(notes, self._coupling)
         total = self._remainder.to(buffer.device, copy=True, non_blocking=True)
         for span, average in _updating(self._average, buffer.device, self._tile):
-            move, gap = torch.zeros_like(average), torch.empty_like(average)
-            for row, share in zip(rows, shares, strict=True):
-                move.add_(self._codec.decode(self._codec.part(row, span), gap).mul_(share))
-            momentum.add_(move, average)
-            total[span].add_(move, alpha=self._coupling.beta or 1.0)
+            scratch = torch.empty_like(average)
+            gaps = (self._codec.decode(self._codec.part(row, span), scratch) for row in rows)
+            total[span].add_(merge.move(gaps, average), alpha=self._coupling.beta or 1.0)
         # Gloo's all-gather goes round a ring, and pays the link's latency once for each rank.
         self._share_sum(total, notes[0], lambda row, doing: ranks.all_to_all(row.repeat(ranks.size, 1), doing))
         return notes
 
 
-def weigh(notes: Tensor, coupling: rule.StreamingCoupling) -> tuple[Tensor, CenterMomentum]:
-    """Each rank's share, and the momentum. The last rounds get none: nothing would correct an overshoot."""
+def merge_of(notes: Tensor, coupling: StreamingCoupling) -> Merge:
+    """A rank whose update was dropped has done no work."""
     distances = notes[:, DISTANCE]
     work = notes[:, WORK] * (distances.isfinite() & (distances >= 0))
-    shares = shares_of(work, notes[:, LEAD_STEPS], age := notes[:, AGE].max())
-    momentum = CenterMomentum.choose(shares, work.max(), age, coupling.momentum)
-    return shares, momentum._replace(weight=(work * notes[:, IS_TRAINING]).any() * momentum.weight)
+    return merge_round(work, notes[:, LEAD_STEPS], notes[:, AGE], notes[:, IS_TRAINING], coupling.momentum)
 
 
 def _updating(flat: Tensor, device: torch.device, tile: int) -> Iterator[tuple[slice, Tensor]]:

@@ -11,7 +11,6 @@ from contextlib import suppress
 from torch import Tensor
 
 from easgd.core.codec import Codec
-from easgd.core.flow import WIRES
 from easgd.core.fragments import Fragment
 from easgd.core.wire import BITS, Wire
 from easgd.exchange.base import Update
@@ -27,8 +26,9 @@ from easgd.exchange.collective.reducers import (
     Reducer,
     Shard,
     WeightedReducer,
-    weigh,
+    merge_of,
 )
+from easgd.rules.pacing import WIRES
 from easgd.util.errors import ExchangeError
 
 logger = logging.getLogger("easgd")
@@ -110,8 +110,9 @@ class StreamingAllReduce(AllReduceExchange):
             self._ending.add(fragment)
             bits = max(bits, 8)
         else:
-            shares, momentum = weigh(notes, self._context.streaming_coupling)
-            self.share, self.momentum = float(shares[self._ranks.rank]), float(momentum.weight)
+            merge = merge_of(notes, self._context.streaming_coupling)
+            self.share = float(merge.shares[self._ranks.rank])
+            self.momentum = float(merge.momentum)
         self._reducers[fragment.index] = self._reducer(fragment, _WIRE_OF[bits])
 
     def _settle(self) -> None:

@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from easgd.core import rule, sharding
+from easgd.core import sharding
 from easgd.core.codec import BLOCK
 from easgd.core.fragments import Fragment, tiles
 from easgd.core.layout import Layout
 from easgd.exchange.island.group import Island
+from easgd.rules.elastic import take_gaps_
 
 Parts = Iterator[tuple[int, Tensor]]
 """A flat vector as parts, each with its offset. A part is good until the next is asked for."""
@@ -57,7 +58,7 @@ class Stripes:
     def take_gap_(self, gap: Tensor, fragment: Fragment, span: slice, center: Tensor) -> None:
         """gap = x - c, for one tile."""
         if self._island.size == 1:
-            rule.take_gaps_(*self._layout.match(self._layout.tensors, fragment.start + span.start, center, gap))
+            take_gaps_(*self._layout.match(self._layout.tensors, fragment.start + span.start, center, gap))
         else:
             self._read_tile_(gap, fragment, span, self._layout.tensors).sub_(center)
 

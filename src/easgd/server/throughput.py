@@ -7,25 +7,27 @@ from easgd.protocol.messages import Report
 WINDOW_SECONDS = 60.0
 
 
-class Pace:
+class Throughput:
     def __init__(self) -> None:
         self.rows = 0
         """Since this center started. A loop with no sampler counts a step as one row."""
         self.period: float | None = None
         """Seconds between its last two exchanges."""
-        self.link_bytes_per_second = 0.0
         self._exchanged_at: float | None = None
-        self._instance, self._steps = "", 0
+        self._instance = ""
+        self._steps = 0
         self._marks: deque[tuple[float, int, float]] = deque()
         """The time, its rows and the seconds that it had waited, over the last window."""
 
     def note_report(self, report: Report, now: float) -> None:
         _, instance, session = report.sender
         if instance != self._instance:  # in a later session, the steps so far were for an earlier center
-            self._instance, self._steps, self._exchanged_at = instance, 0 if session == 1 else report.steps, None
+            self._instance = instance
+            self._steps = 0 if session == 1 else report.steps
+            self._exchanged_at = None
             self._marks.clear()
         self.rows += max(0, report.steps - self._steps) * report.rows_per_step
-        self._steps, self.link_bytes_per_second = report.steps, report.link_bytes_per_second
+        self._steps = report.steps
         if not report.steps:  # joining is not part of its pace
             self._marks.clear()
         if len(self._marks) > 1 and now - self._marks[-2][0] < 1:

@@ -1,4 +1,4 @@
-"""The largest gap that a worker may send, judged by the recent ones.
+"""Which updates are refused, when their worker is reset, and when the run gives up on it.
 
 A fragment's gap is an outlier if it is `ratio` times the usual gap of the whole model. The limit gives way to whatever
 makes a healthy gap grow:
@@ -15,14 +15,55 @@ makes a healthy gap grow:
 import logging
 import math
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from easgd.util.errors import DivergedError
 
 logger = logging.getLogger("easgd")
 
 DEFAULT_RATIO = 30.0
 SAMPLES = 9
 PEAK_SHARE = 0.1
-RUINOUS_MULTIPLE, ABSURD_MULTIPLE = 100.0, 1000.0
+RUINOUS_MULTIPLE = 100.0
+ABSURD_MULTIPLE = 1000.0
+EXPLOSION = 1e4
+MAX_RESETS = 3
+# Without forgiveness, a long enough run would die of rare and unrelated faults.
+FORGIVEN_AFTER_EXCHANGES = 100
+
+
+def buffer_squares(gap: Tensor, center: Tensor, has_settled: bool) -> Tensor:
+    """What buffers add to a gap's squared norm: nothing, unless they are not finite or have exploded.
+
+    A running variance follows the square of the inputs, so in a healthy run it can swing far more than any weight does.
+    At first it may also be far from its starting value.
+    """
+    has_exploded = (gap.abs().sum() > EXPLOSION * (center.abs().sum() + len(center))) & has_settled
+    return gap.dot(gap) * has_exploded
+
+
+def screen_gap_(gap: Tensor, squares: list[Tensor], limit: float) -> Tensor:
+    """A gap's norm, from its tiles' sums of squares.
+
+    If that is not finite the gap is zeroed, and so moves nothing. So is one above `limit`, whose norm is negated.
+    """
+    distance = torch.stack(squares).sum().sqrt()
+    is_finite = distance.isfinite()
+    is_outlier = (distance > min(limit, torch.finfo(distance.dtype).max)) & is_finite
+    is_dropped = is_outlier | ~is_finite
+    # Branching on a device's value would wait for the device; on the CPU it saves a pass.
+    if not gap.is_cpu or is_dropped:
+        gap.masked_fill_(is_dropped, 0)
+    return torch.where(is_outlier, -distance, distance)
+
+
+def is_dropped(distance: float) -> bool:
+    """A dropped gap's distance is not finite, or for an outlier, negative."""
+    return not 0 <= distance < math.inf
 
 
 @dataclass
@@ -85,3 +126,39 @@ class OutlierGuard:
 
     def note_everyone_jumped(self) -> None:
         self.slack *= 10
+
+
+@dataclass
+class Health:
+    """Plain data, since it is part of the optimizer's saved state."""
+
+    resets: dict[str, list[int]] = field(default_factory=dict)
+    """For each worker, the exchanges at which it was lately reset."""
+    exchanges: int = 0
+    muted: dict[str, int] = field(default_factory=dict)
+    """For each worker just reset, how many more of its updates it may have sent before it knew."""
+    unread: dict[int, dict[str, float]] = field(default_factory=dict)
+    """By a fragment's offset: each worker's distance in a transfer that has ended, until that fragment's turn."""
+
+    def workers_to_reset(self, distances: Mapping[str, float], later_in_flight: int = 0) -> list[str]:
+        """Judges one fragment's exchange, and raises if a worker has failed once too often."""
+        workers = [name for name, distance in distances.items() if is_dropped(distance) and name not in self.muted]
+        self.muted = {name: left - 1 for name, left in self.muted.items() if left > 1}
+        for worker in workers:
+            recent = [at for at in self.resets.get(worker, []) if at > self.exchanges - FORGIVEN_AFTER_EXCHANGES]
+            self.resets[worker] = [*recent, self.exchanges]
+            if later_in_flight:
+                self.muted[worker] = later_in_flight
+            fault = (
+                f"made an update of norm {-distances[worker]:.3g}, far beyond the recent ones,"
+                if distances[worker] < 0
+                else "turned non-finite"
+            )
+            if len(recent) >= MAX_RESETS:
+                raise DivergedError(
+                    f"{worker} {fault} again after {MAX_RESETS} resets. Those updates were dropped, but smaller "
+                    "ones before them may have harmed the center. "
+                    "Lower the learning rate or clip the gradients, and check that worker's data and device."
+                )
+            logger.warning("%s %s: its update was dropped and it restarts from the center", worker, fault.rstrip(","))
+        return workers

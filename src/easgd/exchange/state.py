@@ -8,11 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from easgd.core.health import Health
 from easgd.core.layout import Layout
 from easgd.core.manifest import describe_difference, describe_difference_in_order, have_names, manifest_of, names_in
-from easgd.core.outliers import OutlierGuard
-from easgd.core.period import Pace
+from easgd.rules.guard import Health, OutlierGuard
+from easgd.rules.pacing import Pace
 from easgd.util.errors import UsageError
 
 logger = logging.getLogger("easgd")
@@ -30,7 +29,7 @@ class DelayedState:
     pull_at: dict[int, int] = field(default_factory=dict)
     """The step counts at which those pulls are due."""
     trails: dict[int, Tensor] = field(default_factory=dict)
-    """What gives the center's velocity; see `rule.add_center_momentum_`."""
+    """What gives the center's velocity; see `rules/delayed.py`."""
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,8 @@ from typing import Any, Literal
 
 import torch
 
-from easgd.core.rule import Rates
+from easgd.rules.elastic import Rates
+from easgd.util.clock import SYSTEM_CLOCK, Clock
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +57,11 @@ class Stopwatch:
     in which the GPU is still busy. So on a GPU the marks are events, which are read once it has passed them.
     """
 
-    def __init__(self, device: torch.device, counters: Counters) -> None:
-        self._device, self._counters = device, counters
+    def __init__(self, device: torch.device, counters: Counters, clock: Clock = SYSTEM_CLOCK) -> None:
+        self._device = device
+        self._counters = counters
+        self._clock = clock
+        self._began = clock.now()
         self._host_wait_seconds = self._this_step = 0.0
         self._recent_steps: deque[float] = deque(maxlen=9)
         self._last_mark = self._now()
@@ -69,30 +72,35 @@ class Stopwatch:
         """The median, because now and then the time between two steps holds an evaluation. Zero until it is known."""
         return statistics.median_low(self._recent_steps or [0.0])
 
+    @property
+    def seconds(self) -> float:
+        """Since the first step."""
+        return self._clock.now() - self._began
+
     def note_step(self) -> None:
         self._mark("step")
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        began = time.perf_counter()
+        began = self._clock.now()
         self._mark("work")
         try:
             yield
         finally:
             self._mark("wait")
-            self._host_wait_seconds += time.perf_counter() - began
+            self._host_wait_seconds += self._clock.now() - began
 
     @contextmanager
     def exchanging(self) -> Iterator[None]:
-        began = time.perf_counter() - self._host_wait_seconds
+        began = self._clock.now() - self._host_wait_seconds
         try:
             yield
         finally:
-            self._counters.exchange_seconds += time.perf_counter() - self._host_wait_seconds - began
+            self._counters.exchange_seconds += self._clock.now() - self._host_wait_seconds - began
 
     def _now(self) -> Any:
         if self._device.type != "cuda":
-            return time.perf_counter()
+            return self._clock.now()
         return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
 
     def _mark(self, end_of: Literal["work", "wait", "step"]) -> None:

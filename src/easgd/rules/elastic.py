@@ -1,16 +1,9 @@
-"""The equations of Zhang, Choromanska and LeCun 2015 (arXiv:1412.6651), as pure tensor functions.
+"""The rule of Zhang, Choromanska and LeCun 2015 (arXiv:1412.6651), and the moves that the other rules share with it.
 
 Worker i holds x_i, the center is c, and there are p workers. Each right-hand side is read before the step:
 
     when tau divides t:   x_i -= alpha (x_i - c)        c += (beta / p) sum_i (x_i - c)
     every step:           v_i = momentum v_i - lr g(x_i + momentum v_i)        x_i += v_i
-
-The delayed rule differs in its exchange, which follows the local step. With s_i the worker's x_i at that moment:
-
-    m = center_momentum m + mean_i (s_i - c)        c += beta (mean_i (s_i - c) + center_momentum m)
-    `delay` steps later:   x_i -= alpha (s_i - c)
-
-`streaming_rule.py` has what the streaming rule adds to that.
 
 What travels is the gap x_i - c. Each side applies its own rate as it adds, which saves a pass over memory.
 """
@@ -18,19 +11,14 @@ What travels is the gap x_i - c. Each side applies its own rate as it adds, whic
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
-from typing import Literal
+from numbers import Real
 
 import torch
 from torch import Tensor
 
 from easgd.util.errors import UsageError
 
-Rule = Literal["elastic", "delayed", "streaming"]
-Momentum = float | Literal["auto"]
 DEFAULT_BETA = 0.9
-DEFAULT_DELAYED_ALPHA = 0.5
-EXPLOSION = 1e4
 # How many of float32's last bits each 16-bit type lacks.
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 
@@ -98,77 +86,6 @@ class Coupling:
         return replace(rates, alpha=1 / workers if symmetric else rates.alpha, beta=1.0)
 
 
-@dataclass(frozen=True)
-class DelayedCoupling(Coupling):
-    """Its rates do not depend on the worker count. A `delay` of None is tau."""
-
-    delay: int | None = None
-    center_momentum: float = 0.0
-
-    def __post_init__(self) -> None:
-        for name, rate in (("alpha", self.alpha), ("beta", self.beta)):
-            if rate is not None and not (isinstance(rate, Real) and 0 < rate <= 1):
-                raise UsageError(f"{name}={rate!r} must be above 0 and at most 1 under the delayed rule")
-        if not (isinstance(self.center_momentum, Real) and 0 <= self.center_momentum < 1):
-            raise UsageError(f"center_momentum={self.center_momentum!r} must be at least 0 and below 1")
-
-    def describe(self) -> dict[str, str]:
-        return {"rule": "delayed", "center_momentum": f"{self.center_momentum:g}"}
-
-    def rates(self, workers: int) -> Rates:
-        return Rates(self.alpha or DEFAULT_DELAYED_ALPHA, self.beta or 1.0, workers)
-
-    synchronous_rates = asynchronous_rates = rates
-
-
-@dataclass(frozen=True)
-class StreamingCoupling(DelayedCoupling):
-    """A `delay` of None pulls when the fragment is back."""
-
-    momentum: float | None = None
-    """The user's `center_momentum`. None follows the workers' shares. The center adds it, and not the workers."""
-
-    def __post_init__(self) -> None:
-        Coupling.__post_init__(self)
-        if self.alpha is not None and self.alpha > 1:
-            raise UsageError(f"alpha={self.alpha!r} must be above 0 and at most 1 under the streaming rule")
-        if self.momentum is not None and not (isinstance(self.momentum, Real) and 0 <= self.momentum <= 2):
-            raise UsageError(f"center_momentum={self.momentum!r} must be from 0 to 2, or 'auto'")
-
-    def describe(self) -> dict[str, str]:
-        return {"rule": "streaming", "center_momentum": "auto" if self.momentum is None else f"{self.momentum:g}"}
-
-    def rates(self, workers: int) -> Rates:
-        return Rates(self.alpha or 1.0, self.beta or 1.0, workers)
-
-    synchronous_rates = asynchronous_rates = rates
-
-
-def choose_coupling(
-    rule: str,
-    tau: int | str,
-    alpha: float | None,
-    beta: float | None,
-    delay: int | None,
-    center_momentum: Momentum | None,
-) -> Coupling:
-    if center_momentum == "auto" and rule != "streaming":
-        raise UsageError("center_momentum='auto' is for the streaming rule; choose that rule, or give a number")
-    momentum = None if center_momentum == "auto" else center_momentum
-    if rule == "elastic":
-        if delay is not None or center_momentum:
-            setting = f"delay={delay!r}" if delay is not None else f"center_momentum={center_momentum!r}"
-            raise UsageError(f"{setting} is for the delayed rule; choose that rule, or leave this unset")
-        return Coupling(alpha, beta)
-    if rule not in ("delayed", "streaming"):
-        raise UsageError(f"rule={rule!r} must be 'elastic' (the paper's), 'delayed' or 'streaming'")
-    if delay is not None and (isinstance(tau, str) or not (isinstance(delay, Integral) and 0 <= delay <= tau)):
-        raise UsageError(f"delay={delay!r} must be from 0 to a fixed tau, which is {tau!r}; unset, it follows tau")
-    if rule == "streaming":
-        return StreamingCoupling(alpha, beta, delay, momentum=momentum)
-    return DelayedCoupling(alpha, beta, delay, momentum or 0.0)
-
-
 def take_gaps_(weights: list[Tensor], centers: list[Tensor], gaps: list[Tensor]) -> None:
     """gap = x - c"""
     if gaps[0].is_cpu:  # bound by passes over memory, where a GPU is bound by kernel launches
@@ -177,31 +94,6 @@ def take_gaps_(weights: list[Tensor], centers: list[Tensor], gaps: list[Tensor])
     else:
         torch._foreach_copy_(gaps, weights)
         torch._foreach_sub_(gaps, centers)
-
-
-def buffer_squares(gap: Tensor, center: Tensor, has_settled: bool) -> Tensor:
-    """What buffers add to a gap's squared norm: nothing, unless they are not finite or have exploded.
-
-    A running variance follows the square of the inputs, so in a healthy run it can swing far more than any weight does.
-    At first it may also be far from its starting value.
-    """
-    has_exploded = (gap.abs().sum() > EXPLOSION * (center.abs().sum() + len(center))) & has_settled
-    return gap.dot(gap) * has_exploded
-
-
-def screen_gap_(gap: Tensor, squares: list[Tensor], limit: float) -> Tensor:
-    """A gap's norm, from its tiles' sums of squares.
-
-    If that is not finite the gap is zeroed, and so moves nothing. So is one above `limit`, whose norm is negated.
-    """
-    distance = torch.stack(squares).sum().sqrt()
-    is_finite = distance.isfinite()
-    is_outlier = (distance > min(limit, torch.finfo(distance.dtype).max)) & is_finite
-    is_dropped = is_outlier | ~is_finite
-    # Branching on a device's value would wait for the device; on the CPU it saves a pass.
-    if not gap.is_cpu or is_dropped:
-        gap.masked_fill_(is_dropped, 0)
-    return torch.where(is_outlier, -distance, distance)
 
 
 def pull_worker_(weights: Sequence[Tensor], gaps: Sequence[Tensor], alpha: float, period: int) -> None:
@@ -230,20 +122,6 @@ def _round_with_dither_(weight: Tensor, exact: Tensor, period: int) -> None:
 def move_center_(center: Tensor, gaps: Tensor, center_rate: float) -> None:
     """c += (beta / p) gaps, where `gaps` is one worker's x - c or the sum over several."""
     center.add_(gaps, alpha=center_rate)
-
-
-def add_center_momentum_(gap: Tensor, center: Tensor, trail: Tensor, momentum: float, beta: float) -> Tensor:
-    """Makes `gap` what a worker sends so that a center which only adds takes a Nesterov step. Returns the addition.
-
-    That step is beta ((1 + momentum) mean gap + momentum^2 m). Every worker can tell the velocity m from the center's
-    own moves, so none is lost with a worker: beta m = (c - trail) / (1 + momentum), where `trail` is the last center
-    less momentum beta m as it was then.
-    """
-    velocity = (center - trail).div_((1 + momentum) * beta)
-    torch.sub(center, velocity, alpha=momentum * beta, out=trail)
-    addition = velocity.mul_(momentum**2).add_(gap, alpha=momentum)
-    gap.add_(addition)
-    return addition
 
 
 def momentum_step_(
