@@ -5,8 +5,8 @@
     easgd control HOST:PORT finish
 
 `set` lasts through restarts, and a larger budget extends a job that has finished. `retire` lets one worker deliver its
-work and leave. `finish` ends the job now, with its last evaluation and its export. If no center is running, give its
-folder in place of the address.
+work and leave. `finish` ends the job now, with its last evaluation and its export. For a job of `easgd launch`, or if
+no center is running, give the job's folder in place of the address.
 """
 
 import argparse
@@ -20,7 +20,6 @@ from easgd.cli import owner
 from easgd.cli.command import exit_code, new_parser
 from easgd.cli.console import log_to_console
 from easgd.protocol import messages as m
-from easgd.protocol.security import Keys
 from easgd.util.errors import ExchangeError, UsageError
 
 
@@ -45,14 +44,16 @@ def order_of(action: str, words: list[str]) -> m.Order:
 
 
 def control(arguments: argparse.Namespace) -> None:
-    order, center = order_of(arguments.action, arguments.words), owner.center_or_folder(arguments.center)
+    order = order_of(arguments.action, arguments.words)
+    center = owner.center_or_folder(arguments.center, arguments.token_file)
     if_late = "the order stands, and `easgd status` shows how it goes on"
     if isinstance(center, Path):
         from easgd.server import stopped  # it loads torch
 
         reply = owner.settled(lambda: stopped.carry_out(center, order), 0, if_late)
     else:
-        with owner.connected(center, Keys.find(arguments.token_file), "easgd.control", arguments.timeout) as connection:
+        log_to_console(leads_node=True)  # a folder's center would log what is printed anyway
+        with owner.connected(*center, "easgd.control", arguments.timeout) as connection:
             reply = owner.settled(lambda: connection.call(order)[0], arguments.wait, if_late)
     if not isinstance(reply, m.Done):
         raise ExchangeError(f"the center gave no answer to the order: {reply}")
@@ -68,8 +69,6 @@ def main() -> int:
     meaning = "how long to wait until the order has been carried out (default: %(default)s)"
     parser.add_argument("--wait", type=owner.positive, default=600.0, metavar="SECONDS", help=meaning)
     arguments = parser.parse_intermixed_args()
-    if not Path(arguments.center).expanduser().is_dir():  # a folder's center would log what is printed anyway
-        log_to_console(leads_node=True)
     return exit_code(lambda: control(arguments))
 
 

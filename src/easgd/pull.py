@@ -34,7 +34,6 @@ from easgd.leasing import template
 from easgd.protocol import messages as m
 from easgd.protocol.connection import Connection
 from easgd.protocol.links import LocalLink
-from easgd.protocol.security import Keys
 from easgd.reporting.summary import format_metrics
 from easgd.server import stopped
 from easgd.util.errors import ExchangeError, UsageError
@@ -139,14 +138,14 @@ def _files_in(folder: Path) -> list[str]:
 
 @contextmanager
 def _source(arguments: argparse.Namespace) -> Iterator[Connection]:
-    if isinstance(source := owner.center_or_folder(arguments.center), Path):
+    if isinstance(source := owner.center_or_folder(arguments.center, arguments.token_file), Path):
         center, saved_at = stopped.read_center(source)
         logger.info("The last snapshot in %s is %s old.", source, timedelta(seconds=round(time.time() - saved_at)))
         link = LocalLink(lambda frames: center.handle(frames, time.monotonic()))
         with closing(Connection(link, "easgd.pull", arguments.timeout)) as connection:
             yield connection
     else:
-        with owner.connected(source, Keys.find(arguments.token_file), "easgd.pull", arguments.timeout) as connection:
+        with owner.connected(*source, "easgd.pull", arguments.timeout) as connection:
             yield connection
 
 

@@ -1,6 +1,7 @@
 """Show a standalone center's job and its workers:
 
     easgd status 127.0.0.1:29600 --watch
+    easgd status outputs/bank        # the folder of an `easgd launch`
 
 The exit code is a health check. It is 1 if the center does not answer, its job has failed, its snapshots fail, or it
 has fewer live workers than --min-workers.
@@ -12,14 +13,16 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from easgd.cli import owner
 from easgd.cli.command import exit_code, new_parser
 from easgd.protocol import messages as m
 from easgd.protocol.security import Address, Keys
-from easgd.reporting.summary import format_metrics
+from easgd.reporting.summary import Summary, format_metrics
 from easgd.util.errors import ExchangeError
 
 CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -109,9 +112,17 @@ def watch(address: Address, keys: Keys | None, arguments: argparse.Namespace) ->
                 break
 
 
+def show_summary(folder: Path, as_json: bool) -> None:
+    """With no launch running there, only a finished job is healthy."""
+    if summary := Summary.read(folder):
+        print(json.dumps({"job": asdict(summary)}, indent=2) if as_json else owner.printable(summary.describe(folder)))
+    if not (summary and summary.succeeded):
+        raise ExchangeError(f"no launch is running in {folder}; for a center that you started, give its address")
+
+
 def main() -> int:
     parser = new_parser("status", __doc__)
-    parser.add_argument("address", metavar="HOST:PORT")
+    parser.add_argument("address", metavar="HOST:PORT|DIR")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--watch", action="store_true", help="keep showing it, until the job ends or Ctrl-C")
     meaning = "between two tables with --watch (default: %(default)s)"
@@ -121,7 +132,9 @@ def main() -> int:
     arguments = parser.parse_args()
 
     def show() -> None:
-        address, keys = Address.parse(arguments.address), Keys.find(arguments.token_file)
+        if isinstance(center := owner.center_or_folder(arguments.address, arguments.token_file), Path):
+            return show_summary(center, arguments.json)
+        address, keys = center
         if arguments.watch:
             return watch(address, keys, arguments)
         status = ask(address, keys, arguments.timeout)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from easgd.cli.launched import running_center
 from easgd.protocol import messages as m
 from easgd.protocol.connection import Connection, OutOfReachError
 from easgd.protocol.security import Address, Keys
@@ -29,13 +30,15 @@ def add_connection_flags(parser: argparse.ArgumentParser, timeout: float) -> Non
     parser.add_argument("--timeout", type=positive, default=timeout, metavar="SECONDS", help=meaning)
 
 
-def center_or_folder(text: str) -> Address | Path:
+def center_or_folder(text: str, token_file: Path | None) -> tuple[Address, Keys | None] | Path:
+    """The folder of a running launch stands for its center's address and token."""
     if (folder := Path(text).expanduser()).is_dir():
-        return folder
+        return running_center(folder) or folder
     try:
-        return Address.parse(text)
+        address = Address.parse(text)
     except UsageError:
         raise UsageError(f"{text!r} is neither a center's folder nor an address such as 127.0.0.1:29600") from None
+    return address, Keys.find(token_file)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """`summary.json`, and the same facts for a person."""
 
+import json
+import math
 import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -27,6 +29,17 @@ class Summary:
     @property
     def succeeded(self) -> bool:
         return self.status in ("completed", "stopped_early")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Summary | None":
+        """None if the folder has none that can be read."""
+        try:
+            summary = cls(**json.loads((folder / "summary.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+        for figures in summary.metrics.values():  # JSON has null for a figure that is not finite
+            figures.update({name: math.nan for name, value in figures.items() if value is None})
+        return summary
 
     def write(self, folder: Path) -> None:
         write_json(folder / "summary.json", asdict(self))
