@@ -8,6 +8,7 @@ from pathlib import Path
 from easgd import __version__
 
 COMMANDS = {
+    "launch": "run a script on several machines over SSH, as one job",
     "train": "train a model, alone or as one worker of a job",
     "center": "run the center that the workers of a job dial",
     "status": "show a center's job and its workers",

@@ -1,0 +1,94 @@
+"""Whole launches, against real SSH servers on loopback."""
+
+import json
+import signal
+from contextlib import suppress
+
+import psutil
+import pytest
+from safetensors.torch import load_file
+
+from support.launches import wait_until_gone
+from support.processes import free_port
+
+pytestmark = pytest.mark.e2e
+
+AWKWARD = ["it's", '"$(touch pwned)"', "; touch pwned #", "", "two\nlines", "*", "--hosts", "--", "ü\\"]
+
+
+def test_a_job_is_stopped_and_resumed_to_its_end(rig):
+    rig.host("attic")
+    (rig.project / ".gitignore").write_text("*.txt\n")
+    for name in ("secret.txt", "it's data.txt"):
+        (rig.project / name).write_text(name)
+
+    def launch():
+        return rig.launch("attic", "tiny.py", 100_000, 0.02, *AWKWARD, options=["--include", "it's data.txt"])
+
+    launcher = launch()
+    rig.wait_for(launcher, "attic: joined the job")
+    steps = rig.wait_for_progress()
+    assert f"arguments {json.dumps(['100000', '0.02', *AWKWARD])}" in rig.log("attic")
+    assert f"easgd {rig.servers.home('attic')}/.cache/easgd/launch/" in rig.log("attic")
+    assert """files ["it's data.txt"]""" in rig.log("attic")
+    status = rig.easgd("status", rig.job)
+    assert status.wait() == 0 and "attic" in status.output
+    token = (rig.job / ".launch" / "token").read_text()
+    processes = rig.processes(launcher, "attic")
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            assert token not in str([process.cmdline(), process.environ()])
+    launcher.process.send_signal(signal.SIGINT)
+    assert launcher.wait() == 130, launcher.output
+    wait_until_gone(processes)
+    assert rig.summary()["status"] == "interrupted" and rig.summary()["steps"] >= steps
+    assert not any(token in text for text in [launcher.output, *map(rig.log, ["attic", "center", "center.host"])])
+
+    other = rig.launch("attic", "tiny.py", 5, 0)
+    assert other.wait() == 2 and "holds another job" in other.output
+
+    launcher = launch()
+    rig.wait_for(launcher, "attic: joined the job")
+    assert rig.status()["job"]["steps"] >= steps
+    assert rig.easgd("control", rig.job, "finish").wait() == 0
+    assert launcher.wait() == 0, launcher.output
+    assert "the script has ended" in rig.log("attic")
+    assert load_file(rig.job / "model" / "model.safetensors")["weight"].mean().item() == pytest.approx(1, abs=0.3)
+    assert [path.name for path in rig.servers.home("attic").iterdir()] == [".cache"]
+    assert not list(rig.servers.folder.parent.rglob("pwned"))
+
+
+def test_a_killed_launcher_leaves_nothing_even_of_a_stubborn_script(rig):
+    rig.host("attic")
+    (rig.project / "stubborn.py").write_text(
+        "import os, signal, time\n"
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "if os.fork() == 0:\n"
+        "    os.setsid()\n"
+        "    print('daemon')\n"
+        "time.sleep(600)\n"
+    )
+    launcher = rig.launch("attic,local", "stubborn.py")
+    for host in ("attic", "local"):
+        rig.wait_for_log(host, "daemon")
+    processes = rig.processes(launcher, "attic")
+    assert sum("stubborn.py" in process.cmdline() for process in processes) == 4
+    launcher.process.kill()
+    wait_until_gone(processes)
+    assert not list(rig.servers.home("attic").rglob("token"))
+
+
+def test_bad_hosts_are_named_and_a_failing_script_ends_the_launch(rig):
+    rig.host("attic")
+    rig.host("stranger", is_known=False)
+    rig.host("closed", settings=["AllowTcpForwarding no"])
+    rig.servers.define("off", free_port())
+    (rig.project / "broken.py").write_text("1 / 0\n")
+    launcher = rig.launch("stranger,attic,closed,off", "broken.py")
+    assert launcher.wait() == 1
+    lines = launcher.output.splitlines()
+    for host, cause in [("stranger", "Host key verification"), ("closed", "AllowTcpForwarding"), ("off", "refused")]:
+        assert any(line.startswith(f"{host}: ") and cause in line for line in lines), launcher.output
+    assert "the script fails on every host" in launcher.output
+    assert "Traceback" in launcher.output and lines[-1] == "ZeroDivisionError: division by zero"
+    assert not list(rig.servers.home("stranger").iterdir())
