@@ -1,8 +1,9 @@
 """Hugging Face's `Trainer` across unlike machines. It needs the `hf` extra."""
 
+from easgd.integrations.versions import check_version
 from easgd.util.extras import import_extra
 
-import_extra("transformers", "hf", "easgd.hf")
+check_version(import_extra("transformers", "hf", "easgd.hf").__version__)
 
 from easgd.integrations.trainer import ElasticMixin, ElasticTrainer  # noqa: E402
 

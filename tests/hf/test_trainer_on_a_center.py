@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from easgd.hf import ElasticMixin
-from easgd.integrations.identity import data_settings
+from easgd.integrations.rows import data_digests
 from easgd.integrations.stream import NumberedStream
 from support import hub, runs
 from support.centers import Center
@@ -161,7 +161,7 @@ def test_a_stream_shows_life_while_it_skips_rows():
 def test_texts_tell_data_sets_apart_but_the_paths_of_files_do_not(tmp_path):
     (tmp_path / "a").touch(), (tmp_path / "b").touch()
     texts = "long " * 999, "short", str(tmp_path / "a"), str(tmp_path / "b")
-    long, short, here, there = (data_settings(training=[{"text": text}]) for text in texts)
+    long, short, here, there = (data_digests(training=[{"text": text}]) for text in texts)
     assert long != short and here == there
 
 

@@ -11,6 +11,7 @@ from easgd.core.layout import Layout, named_parameters
 from easgd.exchange.collective.group import RankGroup
 from easgd.integrations.identity import adapter_settings
 from easgd.integrations.island import TrainerIsland
+from easgd.integrations.rows import data_digests
 from easgd.integrations.training import Training
 from easgd.util.errors import UsageError
 
@@ -23,7 +24,9 @@ class AllReduceTraining(Training):
     def begin(self, loader: Any, max_steps: int, checkpoint: str | None) -> Any:
         with self._ranks() as ranks:
             self._require_the_same_job(ranks, max_steps)
-        self.couple()
+        has_peers = self.trainer.args.world_size > 1
+        digests = data_digests(training=self.trainer.train_dataset if has_peers else None)
+        self.couple(digests.exact | digests.inexact)
         self.controls.join()
         return loader
 

@@ -1,19 +1,16 @@
-"""What the machines of a `Trainer`'s job must have in common, beyond their tensors."""
+"""What the machines of a `Trainer`'s job must have in common, beyond their tensors and their data."""
 
 import hashlib
 import json
-import os
-from collections.abc import Mapping, Sized
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.utils.data import IterableDataset
+from torch import nn
+from transformers import PreTrainedConfig
 
 # These say where a model came from, and not what it computes. The base model is compared by its weights.
 INCIDENTAL = ("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping", "runtime_config")
-SAMPLED_ROWS = 32
+# The last ones are TRL's.
+STEP_ARGUMENTS = ("max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha", "optim_args", "beta", "loss_type")
 
 
 def adapter_settings(model: nn.Module) -> dict[str, str]:
@@ -27,40 +24,14 @@ def adapter_settings(model: nn.Module) -> dict[str, str]:
     return settings
 
 
-def data_settings(**datasets: Any) -> dict[str, str]:
-    """A digest of a few rows, which tells files apart, and splits that were drawn without a seed.
-
-    A stream gives none, and nor do rows that are augmented as they are read.
-    """
-    settings: dict[str, str] = {}
-    for name, dataset in datasets.items():
-        if isinstance(dataset, Mapping):
-            settings |= data_settings(**{f"{name} ({key})": part for key, part in dataset.items()})
-        elif isinstance(dataset, Sized) and len(dataset) and not isinstance(dataset, IterableDataset):
-            digest = _sample_digest(dataset)
-            if digest == _sample_digest(dataset):
-                settings[f"the digest of some {name} rows"] = digest
-    return settings
-
-
-def _sample_digest(dataset: Any) -> str:
-    rows = np.linspace(0, len(dataset) - 1, SAMPLED_ROWS).astype(int).tolist()
-    return _digest(json.dumps([_exact_parts(dataset[row]) for row in rows]))
-
-
-def _exact_parts(value: Any) -> Any:
-    """Whole numbers and texts. Another machine may round fractions otherwise, and keep a file elsewhere."""
-    if isinstance(value, Mapping):
-        return [_exact_parts(value[key]) for key in sorted(value)]
-    if isinstance(value, list | tuple):
-        return [_exact_parts(item) for item in value]
-    if isinstance(value, Tensor):
-        return None if torch.is_floating_point(value) else _exact_parts(value.tolist())
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist() if value.dtype.kind in "iub" else None
-    if isinstance(value, str):
-        return None if os.path.isfile(value) else value  # noqa: PTH113 (pathlib's raises for a long text)
-    return value if isinstance(value, int) else None
+def step_settings(args: Any, model: nn.Module) -> dict[str, str]:
+    """Those that shape a local step, beside the optimizer's own. A machine that differs in one is warned."""
+    settings = {name: getattr(args, name, None) for name in STEP_ARGUMENTS}
+    config = model.config.to_dict() if isinstance(getattr(model, "config", None), PreTrainedConfig) else {}
+    settings |= {f"the model's {key}": value for key, value in config.items() if "drop" in key}
+    return {
+        key: f"{value:g}" if isinstance(value, int | float) else repr(value)[:200] for key, value in settings.items()
+    }
 
 
 def _digest(text: str) -> str:

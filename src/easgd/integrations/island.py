@@ -1,5 +1,7 @@
 """A `Trainer`'s node as one worker, under DDP or FSDP2. Its files hold whole tensors, as any `Trainer`'s do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +69,20 @@ class TrainerIsland:
                 if weight.requires_grad or id(weight) in embeddings or model.peft_config.keys() & name.split(".")
             }
         return portable(weights, is_kept=self._trainer.args.should_save)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """A collective. Meanwhile the model's `state_dict()` gives `whole_weights()`, and needs no other rank."""
+        if (weights := self.whole_weights()) is None:
+            yield
+            return
+
+        def replace(model: nn.Module, state: dict[str, Any], *_: object) -> None:
+            state.clear()
+            state.update(weights)
+
+        with self._trainer.model.register_state_dict_post_hook(replace):
+            yield
 
     def save_optimizer(self, folder: Path) -> None:
         trainer = self._trainer

@@ -18,8 +18,9 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from easgd.integrations import folders, refusals
 from easgd.integrations.flow import JobFlow, JobSchedule
-from easgd.integrations.identity import adapter_settings, data_settings
+from easgd.integrations.identity import adapter_settings
 from easgd.integrations.island import TrainerIsland
+from easgd.integrations.rows import data_digests
 from easgd.integrations.stream import NumberedStream
 from easgd.integrations.training import Training
 from easgd.leasing.sampler import ElasticSampler
@@ -48,6 +49,8 @@ class LeasedTraining(Training):
         folder = folders.claim(trainer.args.output_dir) if place.is_leader else None
         trainer.args.output_dir = place.ranks.gather(folder and str(folder), "choosing a folder")[0]
         self._replaced: tuple[int, Any] | None = None
+        self._ignored_data_skip = trainer.args.ignore_data_skip
+        trainer.args.ignore_data_skip = True  # a center knows which rows are left
         if place.kind:
             trainer.accelerator.prepare_data_loader = partial(_keep_whole, trainer.accelerator.prepare_data_loader)
 
@@ -70,8 +73,11 @@ class LeasedTraining(Training):
             order: dict[str, Any] = {"rows": None, "steps": max_steps}
         else:
             names, order = names + WORKER_OPTIONS, self._order_of(loader)
-        self.couple()
-        self._sampler = self._join(order, dataset, checkpoint)
+        # A subclass may have built its loader with another batch size than the arguments'.
+        self._batch_size = getattr(loader.batch_sampler, "batch_size", trainer._train_batch_size)
+        digests = data_digests(training=loader.dataset, evaluation=trainer.eval_dataset)
+        self.couple(digests.inexact)
+        self._sampler = self._join(order, digests.exact, checkpoint)
 
         def follow_job() -> JobSchedule:
             schedule = trainer.lr_scheduler = trainer.callback_handler.lr_scheduler = self._job_schedule(max_steps)
@@ -87,7 +93,7 @@ class LeasedTraining(Training):
 
     def planned_samples(self, by_the_arguments: int) -> int:
         trainer = self.trainer
-        rows = trainer._train_batch_size * trainer.args.gradient_accumulation_steps * self._place.ranks.size
+        rows = self._batch_size * trainer.args.gradient_accumulation_steps * self._place.ranks.size
         return int(rows * trainer.state.max_steps)
 
     def note_loss(self, loss: Tensor) -> None:
@@ -116,6 +122,7 @@ class LeasedTraining(Training):
     def close(self) -> None:
         super().close()
         trainer = self.trainer
+        trainer.args.ignore_data_skip = self._ignored_data_skip
         if self._place.kind:
             del trainer.accelerator.prepare_data_loader
         if self._replaced:
@@ -132,12 +139,12 @@ class LeasedTraining(Training):
         budget = {"steps": args.max_steps} if args.max_steps > 0 else {"epochs": float(args.num_train_epochs)}
         return budget | {"rows": len(loader.dataset), "shuffle": not isinstance(sampler, SequentialSampler)}
 
-    def _join(self, order: dict[str, Any], dataset: Any, checkpoint: str | None) -> _Sampler:
+    def _join(self, order: dict[str, Any], digests: dict[str, str], checkpoint: str | None) -> _Sampler:
         trainer, args = self.trainer, self.trainer.args
         best = args.metric_for_best_model if args.load_best_model_at_end else None
         return _Sampler(
             self.optimizer,
-            batch_size=trainer._train_batch_size,
+            batch_size=self._batch_size,
             accumulate=args.gradient_accumulation_steps,
             seed=args.seed if args.data_seed is None else args.data_seed,
             evaluate=None if args.eval_strategy == "no" else self._evaluate,
@@ -145,8 +152,7 @@ class LeasedTraining(Training):
             best=best and best.removeprefix("eval_"),
             maximize=bool(args.greater_is_better),
             export=self._export,
-            must_match=adapter_settings(trainer.model)
-            | data_settings(training=dataset, evaluation=trainer.eval_dataset),
+            must_match=adapter_settings(trainer.model) | digests,
             settings={
                 "learning_rate": max(self._peak_rates()),
                 "lr_scheduler_type": args.lr_scheduler_type.value,

@@ -16,6 +16,11 @@ from easgd.util.errors import UsageError
 SHARDS = "it splits the weights among the ranks of all workers. To shard them within each, give elastic island='fsdp2'"
 STEPS_IN_BACKWARD = "it updates the weights in the backward pass, where no exchange can follow it"
 MOVES_WEIGHTS = "it moves the weights before each evaluation, and would move the center by one machine's state"
+ONE_DEVICE = (
+    "a worker trains on one device. Load it with device_map={'': 0} and start one worker for each GPU, each with its "
+    "own CUDA_VISIBLE_DEVICES. If it does not fit on one, use torchrun with elastic island='fsdp2'"
+)
+REPEATS_ROWS = "the center leases each row on its own, which would split a prompt's group; use torchrun with no server"
 FOLLOWS_EVALUATIONS = "it follows one machine's evaluations, and the job has one schedule for all"
 
 
@@ -52,6 +57,10 @@ def check_trainer(trainer: Any, has_server: bool) -> None:
     args = trainer.args
     if any(isinstance(parameter, DTensor) for parameter in trainer.model.parameters()):
         raise refusal("tensor parallelism or a sharded model", SHARDS)
+    if len(devices := sorted({str(p.device) for p in trainer.model.parameters() if p.requires_grad})) > 1:
+        raise refusal(f"a model that is spread over {' and '.join(devices)}, as by device_map='auto'", ONE_DEVICE)
+    if has_server and getattr(trainer, "num_generations", 1) > 1:
+        raise refusal("several generations for each prompt with a server", REPEATS_ROWS)
     if isinstance(trainer.optimizer, ElasticOptimizer):
         raise refusal(
             "an ElasticOptimizer", "it builds one itself; give it the local optimizer, and options in elastic"

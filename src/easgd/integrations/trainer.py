@@ -1,7 +1,7 @@
 """Where `Trainer` is made to train elastically. What then happens is in `allreduce.py` and `leased.py`."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from easgd.core import sharding
-from easgd.integrations import refusals
+from easgd.core.devices import warn_of_unused_gpu
+from easgd.integrations import hooks, refusals
 from easgd.integrations.allreduce import AllReduceTraining
 from easgd.integrations.island import TrainerIsland
 from easgd.integrations.leased import LeasedTraining
@@ -44,12 +45,15 @@ class ElasticMixin(_Base):
         self.elastic = {"rule": "streaming", **(elastic or {})}
         if self.elastic.get("server") is None:
             self.elastic["server"] = default_server()
+        hooks.check_overrides(ElasticMixin)
         refusals.check_options(self.elastic)
         self._training: Training | None = None
         self.elastic_optimizer: ElasticOptimizer | None = None
         """That of the latest `train()`, for its `stats()`."""
         super().__init__(*args, **kwargs)
         refusals.check_trainer(self, has_server=self._has_server)
+        if not self.args.use_cpu:
+            warn_of_unused_gpu(self.args.device)
         self._island = TrainerIsland(self, self.elastic.get("island"), self.elastic.get("timeout", 600.0))
         refusals.check_place(self._island.place, self.args.world_size, self._has_server)
         self.args.average_tokens_across_devices = False  # each worker's gradient is its own
@@ -57,6 +61,15 @@ class ElasticMixin(_Base):
     @property
     def _has_server(self) -> bool:
         return self.elastic.get("server") is not None
+
+    @property
+    def place_model_on_device(self) -> bool:
+        """FSDP2 moves only the shards."""
+        return self._places_model and (self.elastic.get("island") != "fsdp2" or self.args.world_size == 1)
+
+    @place_model_on_device.setter
+    def place_model_on_device(self, value: bool) -> None:
+        self._places_model = value
 
     def create_accelerator_and_postprocess(self) -> None:
         refusals.check_arguments(self.args)  # before Accelerate sets any of it up
@@ -67,22 +80,24 @@ class ElasticMixin(_Base):
             raise refusals.refusal("hyperparameter_search", "a center serves one job; give each trial its own")
         kind = LeasedTraining if self._has_server else AllReduceTraining
         self._training = training = kind(self, self.elastic, self._island)
+        self.add_callback(callback := hooks.LoopCallback(training))
         try:
             return super().train(training.checkpoint_to_resume(resume_from_checkpoint), trial, *args, **kw)
         finally:
             self._training = None
             training.close()
+            self.pop_callback(callback)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         with self._training.evaluating() if self._training else nullcontext():
             return super().evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with self._holding_center():
+        with self._training.holding_center() if self._training else nullcontext():
             return super().predict(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with self._holding_center():
+        with self._training.holding_center() if self._training else nullcontext(), self._island.gathered():
             super().save_model(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -93,34 +108,30 @@ class ElasticMixin(_Base):
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
         values = super().set_initial_training_values(*args, **kwargs)
-        return self._training.loop_sizes(values) if self._training else values
+        if not self._training:
+            return values
+        self._training.hooks_run.add("set_initial_training_values")
+        return self._training.loop_sizes(values)
 
-    def _holding_center(self) -> AbstractContextManager[None]:
-        return self._training.holding_center() if self._training else nullcontext()
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, count = super().get_batch_samples(*args, **kwargs)
+        return batches, self._island.mean(count) if self._island.place.kind and isinstance(count, Tensor) else count
+
+    # No public method or callback does what the rest do.
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
         """Prepared as for evaluation, a model gets its precision and its device, but no DDP over the whole job."""
         self._island.shard()
+        if self._training:
+            self._training.hooks_run.add("_wrap_model")
         model = super()._wrap_model(model, training, dataloader)
         if not (training and model is self.model):
             return model
         return self._island.replicate(self.accelerator.prepare_model(model, evaluation_mode=True))
 
-    def _move_model_to_device(self, *args: Any, **kwargs: Any) -> None:
-        if self.elastic.get("island") != "fsdp2" or self.args.world_size == 1:  # FSDP2 moves only the shards
-            super()._move_model_to_device(*args, **kwargs)
-
-    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
-        count = super()._get_num_items_in_batch(*args, **kwargs)
-        is_shared = self._island.place.kind and self.is_in_train and isinstance(count, Tensor)
-        return self._island.mean(count) if is_shared else count  # type: ignore[arg-type]
-
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         norm = super()._get_grad_norm(*args, **kwargs)
         return sharding.whole(norm) if isinstance(norm, Tensor) else norm
-
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        super()._save(output_dir, state_dict or self._island.whole_weights())
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self._island.is_sharded:
@@ -134,20 +145,12 @@ class ElasticMixin(_Base):
         else:
             super()._load_optimizer_and_scheduler(checkpoint)
 
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        position = super()._init_training_state(*args, **kwargs)
-        return (0, 0) if self._has_server else position  # a center knows which rows are left
-
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         self._island.shard()
         model, loader = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         assert self._training
+        self._training.hooks_run.add("_prepare_for_training")
         return model, self._training.begin(loader, max_steps, resume_from_checkpoint)
-
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        if self._training and self.control.should_training_stop:
-            self._training.finish()  # first, so that the last evaluation and checkpoint are of the final model
-        super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with self._training.checkpointing() if self._training else nullcontext():

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from easgd.integrations.identity import step_settings
 from easgd.integrations.island import TrainerIsland
 from easgd.optim.controls import Controls
 from easgd.optim.optimizer import ElasticOptimizer
@@ -24,6 +25,9 @@ class Training:
         self.trainer, self.options, self.island = trainer, {**options, "island": island.place.group}, island
         self._local: Optimizer | None = None
         self.is_running = self.holds_center = False
+        self.hooks_run: set[str] = set()
+        self.steps = 0
+        """Those that the elastic optimizer has taken."""
 
     def checkpoint_to_resume(self, asked: str | bool | None) -> str | bool | None:
         return asked
@@ -45,13 +49,18 @@ class Training:
     def after_loading_the_best(self) -> None:
         pass
 
-    def couple(self) -> None:
-        """Accelerate's wrapper stays the same object, since it unscales and clips through that."""
+    def couple(self, data: Mapping[str, str]) -> None:
+        """Accelerate's wrapper stays the same object, since it unscales and clips through that.
+
+        A machine whose digests of the `data` differ from the others' is warned.
+        """
         trainer = self.trainer
         local = trainer.optimizer.optimizer
         self.optimizer = trainer.elastic_optimizer = _Optimizer(local, model=trainer.model, **self.options)
         self.controls, self._local, self.is_running = Controls(self.optimizer), local, True
         self.controls.count_from(trainer.state.global_step)
+        self.controls.compare({**step_settings(trainer.args, trainer.model), **data})
+        self.optimizer.register_step_post_hook(self._count_step)
         self._step_with(self.optimizer)
 
     @contextmanager
@@ -86,6 +95,9 @@ class Training:
         if self._local:
             self.controls.abandon()
             self._step_with(self._local)
+
+    def _count_step(self, *_: object) -> None:
+        self.steps += 1
 
     def _step_with(self, optimizer: Optimizer) -> None:
         wrapper = self.trainer.optimizer
