@@ -23,6 +23,9 @@ out_of_time=false
 trap 'out_of_time=true; scancel --signal TERM "$SLURM_JOB_ID"' USR1
 trap : TERM
 
+# By default torchrun kills its workers 30 s after the signal, which would waste two thirds of the warning.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-80}
+
 # Under --exclusive, SLURM_GPUS_ON_NODE counts all of a node's GPUs. SLURM_GPUS_PER_NODE is [type:]count as asked for.
 gpus=${SLURM_GPUS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
 
