@@ -1,10 +1,12 @@
 """The tensors that never travel: frozen weights and most buffers. The center is one model only while all workers agree
 on them, so they are compared when a worker joins, and watched for changes."""
 
+import importlib
 import logging
 import math
 import random
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +50,17 @@ def fingerprint_of(tensor: Tensor) -> Fingerprint:
         total += torch.stack([rows.square().sum(), (by_row * signs).sum(), (rows * probe.flip(0)).sum()]).cpu()
     squares, *projections = total.tolist()
     return Fingerprint(tuple(tensor.shape), (math.sqrt(squares), *projections), torch.finfo(dense.dtype).eps)
+
+
+def _dequantized_fingerprint(parameter: Any) -> Fingerprint:
+    """Of a bitsandbytes 4-bit weight. Its codes depend on the type in which the model was loaded.
+
+    Rounding to that type moves a share of the values, about its epsilon, by a whole level. So their norm moves by about
+    the root of that epsilon.
+    """
+    functional = importlib.import_module("bitsandbytes.functional")
+    found = fingerprint_of(functional.dequantize_4bit(parameter.data, parameter.quant_state))
+    return found._replace(epsilon=1.5 * math.sqrt(found.epsilon))
 
 
 def is_counter(tensor: Tensor) -> bool:
@@ -99,6 +112,10 @@ class Constants:
         """For comparing with other workers. From now on, those that belong to the model's state are watched."""
         found, watched = {}, []
         for name, parameter in _parameters(layout).items():
+            if getattr(parameter, "quant_state", None) is not None:
+                # Under a name of its own, since a job of an earlier release has a hash of the codes under `name`.
+                found[f"{name}, dequantized"] = _dequantized_fingerprint(parameter)._replace(is_firm=not has_trained)
+                continue
             now, first = fingerprint_of(parameter), self._at_first.get(name)
             if first is None or name in layout.frozen:
                 found[name] = now._replace(is_firm=not has_trained)
