@@ -3,7 +3,6 @@
 Gloo would take the address of the host's name. Where that is loopback, or a peer is walled off, it hangs for minutes.
 """
 
-import ipaddress
 import json
 import logging
 import os
@@ -15,6 +14,7 @@ import psutil
 import torch.distributed as dist
 
 from easgd.util.errors import ExchangeError, UsageError
+from easgd.util.routes import address_towards, facing_the_others
 
 logger = logging.getLogger("easgd")
 
@@ -42,10 +42,8 @@ def reach_store(host: str, port: int, timeout: float) -> None:
 
 def choose_interface(store: dist.Store, host: str, rank: int, workers: int) -> None:
     """A collective. Sets GLOO_SOCKET_IFNAME, unless the user has, and likewise NCCL_SOCKET_IFNAME to the same."""
-    own = _address_towards(host)
-    remote = [address for address in _gather(store, "route", own, rank, workers) if not _is_loopback(address)]
-    if _is_loopback(own) and remote:  # this is the rendezvous host, which must face the others instead
-        own = _address_towards(remote[0])
+    own = address_towards(host)
+    own = facing_the_others(own, _gather(store, "route", own, rank, workers))
     if given := os.environ.get("GLOO_SOCKET_IFNAME"):
         own = _address_of(given.split(",")[0])
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={given}")
@@ -85,22 +83,6 @@ def _dial(host: str, port: int, seconds: float) -> str | None:
     except OSError as error:
         return error.strerror or str(error)
     return None
-
-
-def _address_towards(host: str) -> str:
-    """Connecting a datagram socket asks the routing table, and sends nothing."""
-    for family, kind, _, _, target in sorted(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM), key=lambda e: e[0]):
-        try:
-            with socket.socket(family, kind) as probe:
-                probe.connect(target)
-                return str(probe.getsockname()[0])
-        except OSError:
-            continue
-    raise ExchangeError(f"this node has no route to {host}; all nodes must share a network")
-
-
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
 
 
 def _interface_with(address: str) -> str | None:

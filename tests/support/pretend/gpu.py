@@ -15,6 +15,7 @@ import torch
 
 # Not GPU 0, where every new thread starts, so that a thread that never chose its device shows.
 DEVICE = torch.device("cuda", 1)
+MPS = torch.device("mps", 0)
 # The device finishes a step's work only this many steps later, unless somebody waits for it.
 LAG_STEPS = 2
 
@@ -100,10 +101,11 @@ class Memory:
 
 
 class Gpu:
-    device = DEVICE
-
-    def __init__(self):
+    def __init__(self, device):
+        self.device = device
         self.faults = Counter()
+        self.launches = Counter()
+        """The operators that have run on the device, by name."""
         self.bytes = self.peak_bytes = 0
         self.is_stuck = False
         """Nothing finishes, as when NCCL waits for a rank that has died."""
@@ -125,11 +127,22 @@ class Gpu:
         if getattr(self.thread, "device", 0) != DEVICE.index:
             self.fault(f"a thread on GPU 0 opens a context there, at {caller()}")
 
+    def launch(self, name, tensors):
+        if name.startswith("_foreach") and len({tensor.dtype for tensor in tensors}) > 1:
+            self.launches[name] += len(tensors) // 2  # torch then goes through its lists one tensor at a time
+        elif "empty" not in name:
+            self.launches[name] += 1
+        if self.device.type == "mps":
+            if not getattr(self.thread, "trains", False):
+                self.fault(f"a second thread uses MPS, at {caller()}")
+            if any(self.holds(tensor) and tensor.dtype == torch.float64 for tensor in tensors):
+                self.fault(f"MPS has no float64, at {caller()}")
+
     def wait(self, clock):
         """The host blocks until the device has got that far."""
         with self.lock:
             since = self._last_step_end if getattr(self.thread, "is_in_step", False) else None
-            if since is not None and clock.get(self.main, 0) > since:
+            if self.device.type == "cuda" and since is not None and clock.get(self.main, 0) > since:
                 self.fault(f"step() waits for the work of its own step, at {caller()}")
             if not self.is_stuck:
                 merge(self.finished, clock)

@@ -9,20 +9,24 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import easgd
 from support.pretend.gpu import DEVICE, Event, Gpu, Stream
 from support.pretend.modes import Checks, Placement
+from support.pretend.nccl import Nccl
 
 BACKENDS = {None: "cpu:gloo,cuda:gloo", "only": "cuda:nccl", "with gloo": "cpu:gloo,cuda:nccl"}
 
 
 @contextmanager
-def pretend_gpu(nccl=None, total_memory=2**34):
-    """With `nccl`, a key of `BACKENDS`, process groups claim to have NCCL, and Gloo does its work."""
-    gpu, sleep, run = Gpu(), time.sleep, threading.Thread.run
+def pretend_gpu(nccl=None, total_memory=2**34, device=DEVICE):
+    """With `nccl`, a key of `BACKENDS`, process groups claim to have NCCL, and Gloo does its work.
+
+    With `device=MPS` it is Apple's GPU, which has no streams, and every copy to the host waits.
+    """
+    gpu, sleep, run = Gpu(device), time.sleep, threading.Thread.run
+    nccl = Nccl(BACKENDS[nccl])
 
     @contextmanager
     def on_stream(stream):
@@ -61,8 +65,9 @@ def pretend_gpu(nccl=None, total_memory=2**34):
     }
     gpu.thread.device, gpu.thread.trains = DEVICE.index, True
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
-        stack.enter_context(mock.patch.object(dist, "get_backend_config", lambda group=None: BACKENDS[nccl]))
+        if device.type == "cuda":
+            stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
+        stack.enter_context(nccl.installed())
         stack.enter_context(mock.patch.object(torch.Tensor, "record_stream", record_stream))
         stack.enter_context(mock.patch.object(time, "sleep", sleep_or_wait))
         stack.enter_context(mock.patch.object(threading.Thread, "run", run_with_modes))

@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from support.pretend.gpu import DEVICE, caller
+from support.pretend.gpu import caller
 
 COPIES = ("copy_", "_foreach_copy_")
 # Their result is on the host, or its shape depends on the values.
@@ -20,6 +20,11 @@ def tensors_in(value):
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, torch.Tensor) else []
+
+
+def place_of(device):
+    """Within the stand-in, either kind of GPU is called "cuda"."""
+    return "cuda" if device.type == "mps" else device.type
 
 
 @cache
@@ -45,7 +50,7 @@ class Placement(TorchFunctionMode):
             "is_cpu",
         ):
             if gpu.holds(args[0]):
-                return {"device": DEVICE, "is_cuda": True, "is_cpu": False}[attribute]
+                return {"device": gpu.device, "is_cuda": gpu.device.type == "cuda", "is_cpu": False}[attribute]
         elif name == "pin_memory":
             return self._copy(args[0], "pinned")
         elif name == "one_hot" and gpu.holds(args[0]):  # it makes a tensor in C++, on what it sees as the CPU
@@ -59,7 +64,7 @@ class Placement(TorchFunctionMode):
             if not gpu.holds(args[0]):
                 gpu.touch_on_host([args[0]], [])
         elif name != "_parse_to" and (kwargs.get("device") is not None or kwargs.get("pin_memory")):
-            place = "pinned" if kwargs.pop("pin_memory", False) else torch.device(kwargs["device"]).type
+            place = "pinned" if kwargs.pop("pin_memory", False) else place_of(torch.device(kwargs["device"]))
             if place == "cuda" and name in ("tensor", "as_tensor"):
                 return self._copy(function(*args, **kwargs | {"device": "cpu"}), place)
             with self._placing(place):
@@ -72,7 +77,7 @@ class Placement(TorchFunctionMode):
         if name == "to":
             device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
             like = tensors_in(args)
-            target = "cuda" if like and self._gpu.holds(like[0]) else device.type if device else own
+            target = "cuda" if like and self._gpu.holds(like[0]) else place_of(device) if device else own
         memory_format = kwargs.get("memory_format") or torch.preserve_format
         if target == own:
             return tensor.to(dtype=dtype or tensor.dtype, copy=copy, memory_format=memory_format)
@@ -96,9 +101,9 @@ class Placement(TorchFunctionMode):
 class Checks(TorchDispatchMode):
     """Sees every operator, the backward pass's too, and tells the GPU what it reads and writes."""
 
-    def __init__(self, gpu, has_nccl):
+    def __init__(self, gpu, nccl):
         super().__init__()
-        self._gpu, self._has_nccl = gpu, has_nccl
+        self._gpu, self._nccl = gpu, nccl
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.is_view:
@@ -107,8 +112,10 @@ class Checks(TorchDispatchMode):
         given = dict(zip(names, args, strict=False)) | kwargs
         inputs, writes = tensors_in(list(given.values())), tensors_in([given.get(name) for name in written])
         is_on_device = any(map(gpu.holds, inputs))
+        if is_on_device:
+            gpu.launch(name, inputs)
         if operator.namespace == "c10d":
-            self._collective(inputs)
+            self._collective(name, given["process_group"], inputs)
         elif name in COPIES:
             for target, source in zip(tensors_in(args[0]), tensors_in(args[1]), strict=True):
                 self._copy(target, source, given.get("non_blocking", False))
@@ -148,13 +155,15 @@ class Checks(TorchDispatchMode):
             if not non_blocking or gpu.memory_of(on_host[0]) is None:
                 gpu.current_stream().synchronize()
 
-    def _collective(self, tensors):
+    def _collective(self, name, group, tensors):
         """Gloo does the work at once. NCCL would queue it on the current stream."""
-        gpu = self._gpu
+        gpu, group = self._gpu, self._nccl.describe(group)
         if not any(map(gpu.holds, tensors)):
-            if self._has_nccl == "only":
+            if "cpu" not in group.backends:
                 gpu.fault(f"NCCL is given host memory, at {caller()}")
             return gpu.touch_on_host([], tensors)
-        if self._has_nccl and not getattr(gpu.thread, "trains", False):
-            gpu.fault(f"NCCL is called from a background thread, at {caller()}")
+        if group.backends.get("cuda") == "nccl":
+            if not getattr(gpu.thread, "trains", False):
+                gpu.fault(f"NCCL is called from a background thread, at {caller()}")
+            self._nccl.check_order(group, name)
         return gpu.enqueue([], tensors)

@@ -81,12 +81,12 @@ def agree_on_layout(ranks: RankGroup, context: ExchangeContext) -> None:
                 logger.warning("%s.", text)
 
 
-def choose_device(ranks: RankGroup, own: torch.device) -> torch.device:
+def choose_device(ranks: RankGroup, own: torch.device, may_use_nccl: bool) -> torch.device:
     """Where the all-reduce works: on the weights' GPUs under NCCL, and otherwise in host memory."""
     if ranks.is_local:
-        return own
+        return own if own.type == "cuda" else torch.device("cpu")
     types = ranks.gather(own.type, "comparing devices")
-    if set(types) == {"cuda"} and ranks.backends.get("cuda") == "nccl":
+    if may_use_nccl and set(types) == {"cuda"} and ranks.backends.get("cuda") == "nccl":
         return own
     if "cpu" not in ranks.backends:
         rank = next(rank for rank, kind in enumerate(types) if kind != "cuda")

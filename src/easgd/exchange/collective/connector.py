@@ -64,7 +64,12 @@ class AllReduceConnector:
 
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[AllReduceExchange, bool]:
         ranks, layout = self._own_ranks(), context.layout
-        device = agreement.choose_device(ranks, layout.device)
+        # NCCL deadlocks unless all ranks call it in one order, across all their groups. Ranks that follow the link
+        # send at steps of their own, between the script's collectives, so their transfers must go through Gloo.
+        may_use_nccl = not context.options.follows_link or ranks.size == 1
+        if not (may_use_nccl or "cpu" in ranks.backends):
+            ranks = self._ranks = ranks.replaced_by_gloo()
+        device = agreement.choose_device(ranks, layout.device, may_use_nccl)
         agreement.agree_on_layout(ranks, context)
         center = offer(context.empty(context.stripes.size, CPU if device == CPU else context.staging.state_device))
         is_newcomer = self._island.each("starting", lambda: agreement.share_center(ranks, context, center))

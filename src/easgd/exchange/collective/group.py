@@ -1,9 +1,10 @@
 """A private process group, whose collectives fail with an error that says what happened."""
 
 import json
+import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +16,7 @@ from easgd.core.fragments import tiles
 from easgd.core.staging import wait_for
 from easgd.util.errors import ExchangeError, UsageError
 from easgd.util.memory import bytes_of, tensor_of
+from easgd.util.routes import address_towards, facing_the_others
 from easgd.util.ticker import Ticker
 
 # NCCL's watchdog ends the process at its own deadline, so that comes after ours, which raises an error.
@@ -76,6 +78,31 @@ class RankGroup:
             ranks._group, ranks._is_everyone = ranks._new_group(store), False
         return ranks
 
+    def replaced_by_gloo(self) -> "RankGroup":
+        """A collective. It releases this group, and returns one of the same ranks that works in host memory."""
+        assert dist.group.WORLD is not None
+        prefix = self.gather(uuid.uuid4().hex, "forming the process group")[0]
+        store = dist.PrefixStore(f"easgd/{prefix}", dist.group.WORLD.get_group_store())
+        ranks = RankGroup(None, self.timeout, alone=True)
+        ranks.members, ranks.rank, ranks.size = self.members, self.rank, self.size
+        ranks.names = self.names
+        ranks.backends = {"cpu": "gloo"}
+        ranks._is_everyone = False
+        address = self._address_for_gloo()
+        with self.failures("forming a Gloo group for the streaming rule (GLOO_SOCKET_IFNAME chooses its interface)"):
+            ranks._group = ranks._new_group(store, address)
+        self.release()
+        return ranks
+
+    def _address_for_gloo(self) -> str | None:
+        """By default Gloo listens at the address of the host's name, which is often loopback."""
+        own = None
+        if "GLOO_SOCKET_IFNAME" not in os.environ and "MASTER_ADDR" in os.environ:
+            with suppress(OSError, ExchangeError):
+                own = address_towards(os.environ["MASTER_ADDR"])
+        addresses = self.gather(own, "choosing an interface")
+        return own and facing_the_others(own, filter(None, addresses))
+
     @property
     def is_local(self) -> bool:
         """There is no process group, and so nothing to send."""
@@ -94,12 +121,15 @@ class RankGroup:
         prefix = self.gather(uuid.uuid4().hex, "forming the process group")[0]
         return self._new_group(dist.PrefixStore(f"easgd/{prefix}", parent.get_group_store()))
 
-    def _new_group(self, store: dist.Store) -> Any:
+    def _new_group(self, store: dist.Store, address: str | None = None) -> Any:
         group, kinds = dist.ProcessGroup(store, self.rank, self.size), dist.ProcessGroup.BackendType
         if "cpu" in self.backends:
-            gloo = dist.ProcessGroupGloo(
-                dist.PrefixStore("cpu", store), self.rank, self.size, self._timeout_for("gloo")
-            )
+            setup: Any = self._timeout_for("gloo")
+            if address:
+                setup = dist.ProcessGroupGloo._Options()
+                setup._timeout = self._timeout_for("gloo")
+                setup._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+            gloo = dist.ProcessGroupGloo(dist.PrefixStore("cpu", store), self.rank, self.size, setup)
             group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
             group._set_default_backend(kinds.GLOO)
         if self.backends.get("cuda") == "nccl":
