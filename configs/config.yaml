@@ -4,7 +4,7 @@ defaults:
   - exchange: allreduce
 
 seed: 0
-backend: auto # cpu, cuda, or auto for CUDA where there is a GPU
+backend: auto # cpu, cuda, mps, or auto for the GPU where there is one
 
 run:
   name: "" # the experiment's name if empty

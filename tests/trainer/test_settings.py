@@ -33,7 +33,7 @@ from support.settings import quick_load
         ("+experiment=lstm optimizer.name=sgdw", "optimizer.name=sgdw must be one of sgd, eamsgd, adamw"),
         ("+experiment=lstm easgd.fragments=0", "easgd.fragments=0 must be a whole number of at least 1, or auto"),
         ("+experiment=lstm easgd.fragments=many", "easgd.fragments=many must be a whole number"),
-        ("+experiment=lstm backend=gpu", "backend=gpu must be one of auto, cpu, cuda"),
+        ("+experiment=lstm backend=gpu", "backend=gpu must be one of auto, cpu, cuda, mps"),
         ("+experiment=lstm exchange=gossip", "no config named exchange/gossip; choose from allreduce"),
         ("+experiment=lstm +task.colour=red", "colour"),
         ("+experiment=lstm task._target_=no.such.Task", "no.such.Task cannot be imported"),

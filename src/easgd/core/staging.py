@@ -59,7 +59,8 @@ class Staging:
 
     def __init__(self, device: torch.device, offload: bool, fragment_size: int, timeout: float) -> None:
         self.device, self._timeout = device, timeout
-        self.state_device = CPU if offload else device
+        # Background threads work on the state. MPS may crash if two threads use it, so there the state stays home.
+        self.state_device = device if device.type == "cuda" and not offload else CPU
         self.tile = TILE if device.type == "cpu" else DEVICE_TILE
         if offload and device.type != "cpu":  # temporaries must stay small beside a fragment, too
             self.tile = min(self.tile, -(-max(1, fragment_size) // (8 * BLOCK)) * BLOCK)

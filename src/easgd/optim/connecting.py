@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from easgd.core import sharding
+from easgd.core.devices import warn_of_unused_gpu
 from easgd.exchange.base import Connector, ExchangeOptions
 from easgd.exchange.collective import agreement
 from easgd.exchange.collective.connector import AllReduceConnector
@@ -43,6 +44,7 @@ def connect(
         from easgd.exchange.client.connector import AddressConnector  # needs more than torch
 
         connector = AddressConnector(server, worker_id)
+        warn_of_unused_gpu(device)
     options = replace(options, island=form_island(claim, options.timeout, device, has_server=True))
     _make_one_worker(options, tensors)
     return connector, options

@@ -154,7 +154,7 @@ _IDENTITY = ("model.", "optimizer.name", "train.batch_size", "exchange.kind")
 @dataclass
 class Config:
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1, description="at least 0 and below 2**63")]
-    backend: Annotated[str, one_of("auto", "cpu", "cuda")]
+    backend: Annotated[str, one_of("auto", "cpu", "cuda", "mps")]
     run: RunConfig
     exchange: ExchangeConfig
     easgd: ElasticConfig

@@ -53,6 +53,8 @@ def find_place(job: RankGroup, kind: str | None, local_rank: int, device: torch.
         workers.setdefault(first if own_kind else rank, []).append(rank)
     group = None
     for members in (members for members in workers.values() if len(members) > 1):
+        if device.type == "mps" and job.rank in members:
+            raise UsageError("an island needs a GPU for each rank, and a Mac has one; start one rank, or use the CPU")
         own_gpus = [gpus[rank] for rank in members]
         if any(own_gpus) and len(set(own_gpus) - {None}) < len(members):
             raise UsageError(f"the island of rank {members[0]} needs a GPU for each of its {len(members)} ranks")

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+from easgd.core.devices import warn_of_unused_gpu, why_no_cuda
+from easgd.core.staging import CPU
 from easgd.exchange.collective.group import RankGroup
 from easgd.exchange.collective.rendezvous import fresh_prefix
 from easgd.training.network import choose_interface, reach_store
@@ -40,13 +41,17 @@ class Launch:
 
 def choose_device(backend: str, launch: Launch) -> torch.device:
     if backend == "cuda" and not torch.cuda.is_available():
-        cause = "no GPU is visible" if torch.version.cuda else "this build of torch has no CUDA"
-        raise UsageError(f"backend=cuda needs a GPU, but {cause}; use backend=cpu or backend=auto")
-    if backend == "auto" and torch.version.cuda and not torch.cuda.is_available() and Path("/dev/nvidiactl").exists():
-        message = "This machine has an NVIDIA driver, but torch's CUDA %s finds no GPU that it can use, so training is "
-        logger.warning(message + "on the CPU. The driver may be too old for it.", torch.version.cuda)
+        raise UsageError(f"backend=cuda needs a GPU, but {why_no_cuda()}; use backend=cpu or backend=auto")
+    if backend == "mps" and not torch.backends.mps.is_available():
+        raise UsageError("backend=mps needs macOS on Apple silicon; use backend=cpu or backend=auto")
+    if backend in ("auto", "mps") and torch.backends.mps.is_available():
+        if backend == "mps" or launch.local_workers == 1:
+            return torch.device("mps", 0)
+        logger.warning("Training is on the CPU, since several ranks would share this Mac's GPU. backend=mps lets them.")
     if backend == "cpu" or not torch.cuda.is_available():
-        return torch.device("cpu")
+        if backend == "auto":
+            warn_of_unused_gpu(CPU)
+        return CPU
     device = torch.device("cuda", launch.local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device

@@ -125,8 +125,8 @@ class RandomState:
 
     def state_dict(self) -> dict[str, Any]:
         state = {"cpu": torch.get_rng_state()}
-        if self._device.type == "cuda":
-            state["cuda"] = torch.cuda.get_rng_state(self._device)
+        if self._device.type != "cpu":
+            state[self._device.type] = torch.get_device_module(self._device).get_rng_state(self._device)
         if self._island.size == 1:
             return dict(state)
         _, *others = self._island.gather({kind: values.tolist() for kind, values in state.items()}, "saving")
@@ -137,5 +137,5 @@ class RandomState:
             return
         state = state["other_ranks"][self._island.rank - 1] if self._island.rank else state
         torch.set_rng_state(state["cpu"])
-        if self._device.type == "cuda" and "cuda" in state:
-            torch.cuda.set_rng_state(state["cuda"], self._device)
+        if self._device.type != "cpu" and self._device.type in state:
+            torch.get_device_module(self._device).set_rng_state(state[self._device.type], self._device)

@@ -54,7 +54,7 @@ class CharLSTM(nn.Module):
         ids, drawn = encode(prompt or "\n", self.alphabet), []
         memory: dict[int, tuple[Tensor, Tensor]] = {}
         for _ in range(length):
-            logits = self(ids[:, None].to(device), memory)[-1, 0, :-1].double().cpu()  # never the unknown character
+            logits = self(ids[:, None].to(device), memory)[-1, 0, :-1].cpu().double()  # never the unknown character
             ids = torch.multinomial(((logits - logits.max()) / temperature).softmax(dim=0), 1, generator=generator)
             drawn.append(self.alphabet[int(ids)])
         return prompt + "".join(drawn)

@@ -165,7 +165,7 @@ class GPT(nn.Module):
         cache: Cache = {}
         while True:
             states = self.model(torch.tensor([unseen], device=self.lm_head.weight.device), cache)
-            logits = self.lm_head(states[0, -1]).double().cpu()
+            logits = self.lm_head(states[0, -1]).cpu().double()
             token = int(torch.multinomial(((logits - logits.max()) / temperature).softmax(0), 1, generator=generator))
             yield token
             window, unseen = [*window, token], [token]
