@@ -27,8 +27,8 @@ def adapter_settings(model: nn.Module) -> dict[str, str]:
 def step_settings(args: Any, model: nn.Module) -> dict[str, str]:
     """Those that shape a local step, beside the optimizer's own. A machine that differs in one is warned."""
     settings = {name: getattr(args, name, None) for name in STEP_ARGUMENTS}
-    config = model.config.to_dict() if isinstance(getattr(model, "config", None), PreTrainedConfig) else {}
-    settings |= {f"the model's {key}": value for key, value in config.items() if "drop" in key}
+    if isinstance(config := getattr(model, "config", None), PreTrainedConfig):
+        settings |= {f"the model's {key}": value for key, value in config.to_dict().items() if "drop" in key}
     return {
         key: f"{value:g}" if isinstance(value, int | float) else repr(value)[:200] for key, value in settings.items()
     }

@@ -126,7 +126,7 @@ class RankGroup:
         if "cpu" in self.backends:
             setup: Any = self._timeout_for("gloo")
             if address:
-                setup = dist.ProcessGroupGloo._Options()
+                setup = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
                 setup._timeout = self._timeout_for("gloo")
                 setup._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
             gloo = dist.ProcessGroupGloo(dist.PrefixStore("cpu", store), self.rank, self.size, setup)
