@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.lab import Lab, isolate, keep_figures
-from benchmarks.overhead import cost, lstm_rate, transformer_rate
+from benchmarks.overhead import cost, launches, lstm_rate, transformer_rate
 
 MODULE = "benchmarks.overhead"
 MILLIONS = 250
@@ -36,6 +36,8 @@ def run_case(folder: str, kind: str, exchange: str, device_type: str, small: boo
             figures = lstm_rate.step_rate(dist.get_rank())
         elif kind == "stand-in":
             figures = cost.on_the_stand_in(millions, settings)
+        elif kind == "launches":
+            figures = launches.measure(Path(folder), **settings)
         elif kind == "transformer":
             shape = transformer_rate.TINY if small else transformer_rate.FULL_SIZE
             figures = transformer_rate.measure(shape, device, settings)
@@ -84,6 +86,7 @@ def main() -> None:
         "server": ("cost", "server", cost.CASES | WHOLE),
         "allreduce": ("cost", "gloo", cost.CASES | WHOLE),
         "stand_in": ("stand-in", "", OFFLOADED),
+        "island_launches": ("launches", "", launches.CASES),
         "step_rate": ("lstm", "gloo", {"lstm": {}}),
     }
     on_gpu = {

@@ -125,7 +125,8 @@ def _pack(codes: Tensor, out: Tensor) -> None:
 
 def _unpack(packed: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """Each code is shifted to the top of its byte and back, which for a signed type restores its sign."""
-    return torch.cat([packed << shift for shift in range(8 - bits, -1, -bits)], 1).view(dtype) >> (8 - bits)
+    shifts = torch.arange(8 - bits, -1, -bits, dtype=torch.uint8, device=packed.device)
+    return (packed[:, None] << shifts[:, None]).flatten(1).view(dtype) >> (8 - bits)
 
 
 @dataclass(frozen=True)

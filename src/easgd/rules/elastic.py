@@ -98,25 +98,31 @@ def take_gaps_(weights: list[Tensor], centers: list[Tensor], gaps: list[Tensor])
 
 def pull_worker_(weights: Sequence[Tensor], gaps: Sequence[Tensor], alpha: float, period: int) -> None:
     """x -= alpha (x - c). `period` counts the periods so far."""
-    for weight, gap in zip(weights, gaps, strict=True):
-        if weight.dtype in DROPPED_BITS:
-            _round_with_dither_(weight, weight.float().add_(gap, alpha=-alpha), period)
+    for dtype in DROPPED_BITS:
+        if narrow := [(weight, gap) for weight, gap in zip(weights, gaps, strict=True) if weight.dtype == dtype]:
+            _pull_with_dither_([weight for weight, _ in narrow], [gap for _, gap in narrow], alpha, period)
     if exact := [(weight, gap) for weight, gap in zip(weights, gaps, strict=True) if weight.dtype not in DROPPED_BITS]:
         torch._foreach_add_([weight for weight, _ in exact], [gap for _, gap in exact], alpha=-alpha)
 
 
-def _round_with_dither_(weight: Tensor, exact: Tensor, period: int) -> None:
+def _pull_with_dither_(weights: list[Tensor], gaps: list[Tensor], alpha: float, period: int) -> None:
     """Rounding to the nearest would lose every pull below half a 16-bit weight's last place, while the center moves on.
 
     So each value rounds up in the share of periods that its remainder calls for. The thresholds step by the golden
     ratio, which spreads them more evenly than chance would, and repeats exactly after a resume.
     """
-    levels = 1 << DROPPED_BITS[weight.dtype]
+    # All tensors at once, since on a GPU each of these operations is a kernel launch.
+    sizes = [weight.numel() for weight in weights]
+    exact = torch.cat([weight.flatten() for weight in weights]).float()
+    exact.add_(torch.cat([gap.flatten() for gap in gaps]), alpha=-alpha)
+    levels = 1 << DROPPED_BITS[weights[0].dtype]
     stride = int(levels * 0.6180339887) | 1
-    places = torch.arange(weight.numel(), dtype=torch.int32, device=weight.device).view(weight.shape)
+    count = torch.arange(max(sizes), dtype=torch.int32, device=exact.device)
+    places = torch.cat([count[:size] for size in sizes])
     thresholds = places.bitwise_and_(255).mul_(37).add_(period % 2**14).mul_(stride).bitwise_and_(levels - 1)
     rounded = thresholds.add_(exact.view(torch.int32)).bitwise_and_(-levels).view(torch.float32)
-    weight.copy_(torch.where(exact.isfinite(), rounded, exact))
+    parts = torch.where(exact.isfinite(), rounded, exact).split(sizes)
+    torch._foreach_copy_(weights, [part.view(weight.shape) for part, weight in zip(parts, weights, strict=True)])
 
 
 def move_center_(center: Tensor, gaps: Tensor, center_rate: float) -> None:

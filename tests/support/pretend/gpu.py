@@ -128,7 +128,7 @@ class Gpu:
             self.fault(f"a thread on GPU 0 opens a context there, at {caller()}")
 
     def launch(self, name, tensors):
-        if name.startswith("_foreach") and len({tensor.dtype for tensor in tensors}) > 1:
+        if name.startswith("_foreach") and name != "_foreach_copy_" and len({tensor.dtype for tensor in tensors}) > 1:
             self.launches[name] += len(tensors) // 2  # torch then goes through its lists one tensor at a time
         elif "empty" not in name:
             self.launches[name] += 1

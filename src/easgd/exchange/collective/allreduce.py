@@ -54,7 +54,7 @@ class AllReduceExchange:
         self._context, self._ranks, self._center, self._device = context, ranks, center, device
         self._fragments, self._health, options = context.fragments, context.state.health, context.options
         self._rates = options.coupling.synchronous_rates(ranks.size)
-        self._tile = TILE if device == CPU else context.staging.tile
+        self._tile = TILE if device == CPU else context.stripes.tile
         self._reducers = self._build_reducers()
         self._pool = context.staging.pool(torch.uint8 if self._reducers[0].codec else center.dtype, center.device)
         self._runner: BackgroundRunner

@@ -16,6 +16,7 @@ from easgd.core import sharding
 from easgd.core.codec import BLOCK
 from easgd.core.fragments import Fragment, tiles
 from easgd.core.layout import Layout
+from easgd.core.staging import CPU
 from easgd.exchange.island.group import Island
 from easgd.rules.elastic import take_gaps_
 
@@ -26,7 +27,9 @@ Tensors = Sequence[Tensor | None]
 
 MIN_TILE = 2**12
 TILES_IN_A_SHARE = 32
-"""All ranks' tiles together are at most this fraction of one rank's stripes, so that they add little to its memory."""
+"""On a CPU, all ranks' tiles together are at most this fraction of one rank's stripes, and add little to its memory."""
+TOGETHER_ON_A_GPU = 2**25
+"""A tile costs a hundred kernel launches whatever its size. So up to this many values, a fragment is one tile."""
 
 
 class Stripes:
@@ -38,8 +41,8 @@ class Stripes:
         """Of this rank's stripes together. In a vector of them, a fragment's is at `fragment.kept`."""
         self.tile = tile
         if island.size > 1:
-            tile = min(island.poll("starting", lambda: tile))
-            together = min(tile, layout.size // (island.size * TILES_IN_A_SHARE))
+            on_a_cpu = min(tile, layout.size // (island.size * TILES_IN_A_SHARE))
+            together = min(island.poll("starting", lambda: on_a_cpu if layout.device == CPU else TOGETHER_ON_A_GPU))
             self.tile = max(MIN_TILE, together // island.size // BLOCK * BLOCK)
 
     def tiles(self, fragment: Fragment) -> Iterator[slice]:
@@ -82,7 +85,11 @@ class Stripes:
             padded = (
                 tile if len(tile) == len(ranges[0]) else torch.cat([tile, tile.new_zeros(len(ranges[0]) - len(tile))])
             )
-            for held, row in zip(ranges, self._island.all_gather(padded), strict=True):
+            rows = self._island.all_gather(padded)
+            if len(padded) == len(fragment.stripe(0)):  # whole stripes, which lie end to end
+                yield fragment.start, rows.view(-1)[: len(fragment)]
+                continue
+            for held, row in zip(ranges, rows, strict=True):
                 if held:
                     yield held.start, row[: len(held)]
 
