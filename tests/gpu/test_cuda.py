@@ -118,6 +118,25 @@ def test_offload_changes_no_bit_of_a_large_model_on_a_busy_device(rule):
     assert torch.equal(train(offload=True), train(offload=False))
 
 
+def streaming_beside_gathers(rank, device):
+    """As under `Trainer` with bitsandbytes: each step waits for the whole device, and gathers on another group."""
+    model = mlp().to(device)
+    optimizer = easgd.EASGD(model.parameters(), 0.01, rule="streaming", timeout=60)
+    for _ in range(40):
+        time.sleep(0.01 * rank)
+        take_steps(model, optimizer, 1, rank)
+        torch.cuda.synchronize()
+        dist.all_reduce(torch.ones(1, device=device))
+    optimizer.finish()
+    return flat(optimizer.center()).cpu()
+
+
+@pytest.mark.parametrize(("backend", "workers"), GROUPS)
+def test_streaming_ranks_do_not_deadlock_with_the_scripts_collectives(backend, workers):
+    first, *others = run_ranks(workers, on_own_gpu, streaming_beside_gathers, backend=backend)
+    assert first.isfinite().all() and all(torch.equal(first, other) for other in others)
+
+
 def in_a_subgroup(rank, store):
     """With `device_id`, as Lightning gives it, torch forms new groups by splitting the communicator."""
     torch.cuda.set_device(rank)
