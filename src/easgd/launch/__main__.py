@@ -15,7 +15,6 @@ import os
 import shlex
 import shutil
 import sys
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,6 +30,7 @@ from easgd.launch.session import ConnectionLostError, HostError
 from easgd.launch.ssh import connect
 from easgd.launch.view import Log
 from easgd.launch.worker import Script
+from easgd.util.clock import wait_until
 from easgd.util.errors import ExchangeError, UsageError
 
 ANSWER_SECONDS = 60.0
@@ -89,8 +89,13 @@ def hosts_of(arguments: argparse.Namespace) -> tuple[list[Host], Host]:
 
 
 def requirements_for(hosts: list[Host]) -> str:
-    """Also when all are local, since a host that is added later may need them."""
-    return "" if all(host.python for host in hosts) else requirements_of(Path.cwd())
+    """Also if none of these hosts needs them, since one that is added later may."""
+    try:
+        return requirements_of(Path.cwd())
+    except UsageError:
+        if any(host.needs_environment for host in hosts):
+            raise
+        return ""
 
 
 async def check_hosts(hosts: list[Host], cargo: Cargo) -> int:
@@ -110,12 +115,9 @@ async def check_hosts(hosts: list[Host], cargo: Cargo) -> int:
 def add_to_running_job(folder: JobFolder, hosts: list[Host]) -> int:
     offer = folder.offer(hosts)
     answer = offer.with_suffix(".answer")
-    deadline = time.monotonic() + ANSWER_SECONDS
-    while not answer.exists():
-        if time.monotonic() > deadline:
-            offer.unlink(missing_ok=True)
-            raise ExchangeError(f"the launch in {folder.shown} does not answer; it may be ending")
-        time.sleep(0.1)
+    if not wait_until(answer.exists, ANSWER_SECONDS, every=0.1):
+        offer.unlink(missing_ok=True)
+        raise ExchangeError(f"the launch in {folder.shown} does not answer; it may be ending")
     if not (added := json.loads(answer.read_bytes())):
         raise UsageError(f"this job is already running in {folder.shown}, on all of these hosts")
     print(printable(f"Added {', '.join(added)} to the job that is running in {folder.shown}."))
@@ -135,7 +137,7 @@ def launch(arguments: argparse.Namespace) -> int:
     size = sum((root / path).stat().st_size for path in files)
     for value in project.left_behind(root, files, command[1:]):
         print(printable(f"Warning: {value} is not copied to the hosts. If the script reads it, add --include {value}"))
-    cargo = Cargo("", Path(), size, requirements_for(hosts))
+    cargo = Cargo("", Path(), size, requirements_for([*hosts, center]))
     if arguments.check:
         is_apart = not center.is_local and center.name not in [host.name for host in hosts]
         return asyncio.run(check_hosts(hosts + [center] * is_apart, cargo))

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import sys
-import time
 from contextlib import suppress
 from itertools import count
 
@@ -15,6 +14,7 @@ from easgd.launch.ssh import Connection, SshConnection, connect
 from easgd.launch.supervision import ALL_AWAY_SECONDS, KILLED, Course, State
 from easgd.launch.view import Log, View
 from easgd.protocol.security import Address
+from easgd.util.clock import SYSTEM_CLOCK
 
 LINGER_SECONDS = 2.0
 """Long enough for the launcher's next look at the status."""
@@ -57,12 +57,14 @@ class Center:
                     code = await (self._there(connection) if isinstance(connection, SshConnection) else self._here())
                 if code == 0 and self._folder.is_finished():
                     return
-                pause = self.course.exit(code or KILLED + 15, time.monotonic())  # it exits with 0 on SIGTERM
+                pause = self.course.exit(code or KILLED + 15, SYSTEM_CLOCK.now())  # it exits with 0 on SIGTERM
                 if pause is None or 0 < code <= KILLED:
                     raise HostError(self.log.latest.removeprefix("easgd: error: "))
             except ConnectionLostError as error:
-                pause = self.course.lose_connection(time.monotonic(), str(error))
-                if self.course.started_at is None or time.monotonic() - self.course.since > ALL_AWAY_SECONDS:
+                if (task := asyncio.current_task()) and task.cancelling():  # it was the last fetch that failed
+                    raise HostError(f"its newest files are still on {self.host.name}: {error}") from None
+                pause = self.course.lose_connection(SYSTEM_CLOCK.now(), str(error))
+                if self.course.started_at is None or SYSTEM_CLOCK.now() - self.course.since > ALL_AWAY_SECONDS:
                     raise HostError(f"{self.host.name} is out of reach: {error}") from None
             self._view.say(f"The center is {self.course.state}: {self.course.detail}")
             await asyncio.sleep(pause)
@@ -70,8 +72,6 @@ class Center:
     async def _here(self) -> int:
         self._note_center_on(None)
         request = self._request(sys.executable, self.address, str(self._folder.path), str(self._folder.private))
-        request.directory = "/"  # the project may have a module with a library's name
-        request.python_path = [str(self._cargo.stage / "lib")]
         return await self._serve(Connection(sys.executable, self.log), request)
 
     async def _there(self, connection: SshConnection) -> int:
@@ -91,7 +91,6 @@ class Center:
         await connection.tunnel_to_host(self.address.port, listen)
         self.direct_addresses = list(dict.fromkeys([Address(await connection.host_name(), listen.port), listen]))
         request = self._request(self._site.python, listen, remote, machine.folder)
-        request.directory = "/"
         request.python_path = self._site.python_path[:1]
         fetching = asyncio.create_task(self._keep_fetching(connection, remote))
         try:
@@ -103,7 +102,7 @@ class Center:
             self._note_center_on(None)
 
     async def _serve(self, connection: Connection, request: Request) -> int:
-        self.course.start(time.monotonic())
+        self.course.start(SYSTEM_CLOCK.now())
         self.is_placed.set()
         async with connection.run(request, self._note_line) as session:
             code = await session.wait()
@@ -113,7 +112,7 @@ class Center:
 
     def _request(self, python: str, listen: Address, folder: str, private: str) -> Request:
         flags = ["--listen", str(listen), "--dir", folder, "--linger", str(LINGER_SECONDS)]
-        command = Command([python, "-m", "easgd.center", *flags])
+        command = Command([python, "-P", "-m", "easgd.center", *flags])
         return Request([command], claim=f"{private}/center", token=self._folder.token)
 
     async def _keep_fetching(self, connection: SshConnection, remote: str) -> None:
@@ -124,7 +123,7 @@ class Center:
                 await connection.copy_from(remote, self._folder.path, only(names))
 
     def _enter(self, state: State) -> None:
-        self.course.enter(state, time.monotonic())
+        self.course.enter(state, SYSTEM_CLOCK.now())
 
     def _note_center_on(self, name: str | None) -> None:
         self._folder.record.center_on = name

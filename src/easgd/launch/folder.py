@@ -78,9 +78,13 @@ class JobFolder:
         (self.private / "token").write_text(self.token)
         write_text(self.private / "address", str(address))
 
-    def release(self) -> None:
+    def withdraw(self) -> None:
+        """The center has stopped."""
         for name in ("address", "token"):
             (self.private / name).unlink(missing_ok=True)
+
+    def release(self) -> None:
+        self.withdraw()
         shutil.rmtree(self.private / "files", ignore_errors=True)
         self._lock.release()
 

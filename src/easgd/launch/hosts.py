@@ -25,6 +25,10 @@ class Host:
     def is_local(self) -> bool:
         return self.name == LOCAL
 
+    @property
+    def needs_environment(self) -> bool:
+        return not (self.python or self.is_local)
+
     def local_python(self) -> str:
         """`--python` is often a path that only the other hosts have."""
         found = self.python and shutil.which(Path(self.python).expanduser())

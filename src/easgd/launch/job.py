@@ -1,10 +1,8 @@
 """One launch from start to end: the center, a worker on each host, the view of both, and an orderly stop."""
 
 import asyncio
-import shlex
 import signal
 import sys
-import time
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +17,7 @@ from easgd.launch.view import View
 from easgd.launch.worker import Script, Worker
 from easgd.protocol.security import Keys
 from easgd.status import ask
+from easgd.util.clock import SYSTEM_CLOCK
 from easgd.util.errors import ExchangeError
 from easgd.util.files import write_json
 
@@ -37,6 +36,8 @@ class Job:
         self._center = Center(center_host, folder, cargo, self._view)
         self._workers: dict[str, tuple[Worker, asyncio.Task[None]]] = {}
         self._status: dict[str, Any] | None = None
+        self._silences: dict[str, float] = {}
+        """The seconds since the center last heard from each worker that it has not lost."""
         self._signal: int | None = None
 
     async def run(self, hosts: list[Host]) -> int:
@@ -57,6 +58,7 @@ class Job:
             # The center goes last, so that it gets the work that the scripts deliver as they stop.
             await _stop([task for _, task in self._workers.values()])
             await _stop([center])
+            self._folder.withdraw()
         try:
             if not center.cancelled():
                 center.result()
@@ -75,7 +77,7 @@ class Job:
             for _, task in self._workers.values():
                 if task.done():
                     task.result()  # an error in the launcher itself must not pass for a host's
-            verdict = judge([worker.course for worker, _ in self._workers.values()], time.monotonic())
+            verdict = judge([worker.course for worker, _ in self._workers.values()], SYSTEM_CLOCK.now())
             if verdict and not self._has_ended():
                 await self._look(keys)
             if verdict and not self._has_ended():
@@ -90,18 +92,18 @@ class Job:
         self._show()
 
     def _note_status(self, status: dict[str, Any]) -> None:
-        now = time.monotonic()
+        now = SYSTEM_CLOCK.now()
         self._status = status
         self._center.is_answering.set()
         self._center.course.hear(now)
         if status["seeded"] and not self._folder.record.has_begun:
             self._folder.record.has_begun = True
             self._folder.save()
-        silences = {row["id"]: row["seconds_since_heard"] for row in status["workers"] if row["state"] != "lost"}
+        self._silences = {row["id"]: row["seconds_since_heard"] for row in status["workers"] if row["state"] != "lost"}
         for worker, _ in self._workers.values():
             before = worker.course.state
-            for name in silences.keys() & worker.ids:
-                worker.course.hear(now - silences[name])
+            for name in self._silences.keys() & worker.ids:
+                worker.course.hear(now - self._silences[name])
             if worker.course.state != before:
                 self._view.say(f"{worker.host.name}: joined the job")
 
@@ -112,7 +114,7 @@ class Job:
         hosts = {label: (worker.course, worker.log.latest) for label, (worker, _) in self._workers.items()}
         if not self._center.host.is_local:
             hosts["center"] = (self._center.course, self._center.log.latest)
-        self._view.show(self._status, hosts, time.monotonic())
+        self._view.show(self._status, hosts, SYSTEM_CLOCK.now())
 
     def _add(self, hosts: list[Host]) -> list[str]:
         """Starts those that are not taking part, or no longer, and returns their names."""
@@ -126,9 +128,13 @@ class Job:
 
     async def _let_scripts_finish(self) -> None:
         """Only those that saw the job's end. Any other would wait for a center that has gone."""
-        deadline = time.monotonic() + AFTERWORK_SECONDS
-        while not self._signal and time.monotonic() < deadline:
-            await _stop([task for worker, task in self._workers.values() if worker.course.state != State.RUNNING])
+        deadline = SYSTEM_CLOCK.now() + AFTERWORK_SECONDS
+
+        def saw_the_end(worker: Worker) -> bool:
+            return worker.course.state == State.RUNNING and bool(self._silences.keys() & worker.ids)
+
+        while not self._signal and SYSTEM_CLOCK.now() < deadline:
+            await _stop([task for worker, task in self._workers.values() if not saw_the_end(worker)])
             if all(task.done() for _, task in self._workers.values()):
                 return
             self._show()
@@ -163,11 +169,11 @@ class Job:
     async def _export(self) -> None:
         """A loop without `ElasticSampler` has no budget at the center. Its job is over when its scripts are."""
         folder = self._folder
-        arguments = [sys.executable, "-m", "easgd.pull", str(folder.path), "--output", str(folder.path / "model")]
-        request = Request([Command(arguments)], "/", [str(self._cargo.stage / "lib")])
+        arguments = ["-m", "easgd.pull", str(folder.path), "--output", str(folder.path / "model")]
+        request = Request([Command([sys.executable, "-P", *arguments])])
         async with Connection(sys.executable, self._center.log).run(request) as session:
             if await session.wait():
-                raise ExchangeError(f"{shlex.join(arguments)} failed:\n{session.last_words()}")
+                raise ExchangeError(f"the model could not be exported:\n{session.last_words()}")
         self._view.say(f"The script has ended on every host. The model is in {folder.shown / 'model'}.")
 
     def _note_signal(self, number: int) -> None:

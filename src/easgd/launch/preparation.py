@@ -37,7 +37,7 @@ class Machine(msgspec.Struct):
     """The reply of `remote/machine.py`."""
 
     folder: str
-    earlier_job: str | None
+    earlier_jobs: list[str]
     free_bytes: int
     python_version: str
     environment: str | None = None
@@ -93,7 +93,7 @@ class Site:
 
 async def check(connection: Connection, host: Host, cargo: Cargo, *, for_center: bool = False) -> Site:
     """It changes nothing on the host."""
-    builds = not (host.python or host.is_local)
+    builds = host.needs_environment
     # Hosts may share a disk, so the name of each is part of its folder's.
     project = _digest(f"{socket.gethostname()}\n{Path.cwd()}")
     with closing(await asyncio.start_server(_acknowledge_blocks, "127.0.0.1", 0)) as server:
@@ -118,8 +118,8 @@ async def furnish(
     """Each job has a folder of its own, so that no script resumes from another job's checkpoint."""
     enter(State.COPYING)
     machine = site.machine
-    # Files that the last job had are hard links to its copies, and cross the link only where they differ.
-    options = [f"--link-dest=../{machine.earlier_job}"] if machine.earlier_job else []
+    # Files that a recent job had are hard links to its copies, and cross the link only where they differ.
+    options = [f"--link-dest=../{job}" for job in machine.earlier_jobs]
     options += [] if with_project or machine.installer else ["--exclude=/project/*"]
     await connection.copy_to(cargo.stage, machine.folder, [*options, "--partial-dir=.partial"])
     await connection.ask("prune", {"folder": machine.folder}, CHECK_SECONDS)

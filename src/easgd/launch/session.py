@@ -125,12 +125,13 @@ async def kept(keeper: Sequence[str], request: Request, on_line: Callable[[str],
     session = Session(process, on_line)
     session.send(json.dumps(source_of("keeper")))
     session.send(json.dumps(asdict(request)))
-    heartbeat = asyncio.create_task(_beat(session))
+    heartbeat = asyncio.create_task(_repeat(session, ""))
     try:
         yield session
     finally:
         try:
-            session.send("stop")
+            heartbeat.cancel()
+            heartbeat = asyncio.create_task(_repeat(session, "stop"))  # a keeper that is starting may miss the first
             with suppress(TimeoutError):
                 await asyncio.wait_for(session.wait(), request.grace + 2)
         finally:
@@ -140,7 +141,7 @@ async def kept(keeper: Sequence[str], request: Request, on_line: Callable[[str],
                     process.terminate()
 
 
-async def _beat(session: Session) -> None:
+async def _repeat(session: Session, line: str) -> None:
     while True:
+        session.send(line)
         await asyncio.sleep(HEARTBEAT_SECONDS)
-        session.send("")

@@ -2,7 +2,6 @@
 
 import asyncio
 import shlex
-import time
 from dataclasses import dataclass
 
 from easgd.launch.center import Center
@@ -14,6 +13,7 @@ from easgd.launch.ssh import Connection, connect
 from easgd.launch.supervision import Course, State
 from easgd.launch.view import Log, View
 from easgd.protocol.security import Address
+from easgd.util.clock import SYSTEM_CLOCK
 from easgd.util.environment import SERVER, WORKER_ID
 
 DIAL_SECONDS = 3
@@ -66,11 +66,11 @@ class Worker:
                 async with connect(self.host, self.log) as connection:
                     return await self._keep_running(connection, await self._prepare(connection))
             except HostError as error:
-                self.course.enter(State.FAILED, time.monotonic(), str(error))
+                self.course.enter(State.FAILED, SYSTEM_CLOCK.now(), str(error))
                 return self._report()
             except ConnectionLostError as error:
                 is_news = self.course.state != State.AWAY
-                pause = self.course.lose_connection(time.monotonic(), str(error))
+                pause = self.course.lose_connection(SYSTEM_CLOCK.now(), str(error))
                 if is_news:
                     self._report()
             await asyncio.sleep(pause)
@@ -92,12 +92,12 @@ class Worker:
         self.ids = [command.environment[WORKER_ID] for command in commands]
         while True:
             self.log(f"easgd launch: in {site.project}, starting {shlex.join(commands[0].arguments)}")
-            self.course.start(time.monotonic())
+            self.course.start(SYSTEM_CLOCK.now())
             async with connection.run(self._request(site, commands)) as session:
                 code = await session.wait()
             if code == CUT_OFF:
                 raise ConnectionLostError("the connection was lost")
-            pause = self.course.exit(code, time.monotonic())
+            pause = self.course.exit(code, SYSTEM_CLOCK.now())
             if code == 0:
                 return
             self.last_failure = "\n".join(session.tail)
@@ -123,7 +123,7 @@ class Worker:
         return Request(commands, site.project, site.python_path, f"{site.machine.folder}/worker", self._token)
 
     def _enter(self, state: State) -> None:
-        self.course.enter(state, time.monotonic())
+        self.course.enter(state, SYSTEM_CLOCK.now())
         if state == State.INSTALLING:
             self._say("building its environment, which later launches will reuse")
 

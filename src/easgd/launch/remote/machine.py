@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 OLDEST_PYTHON = (3, 11)
+RECENT_JOBS = 5
 LINK_TEST_SECONDS = 0.25
 LINK_TEST_BYTES = 2**22
 
@@ -64,12 +65,10 @@ def main(request: dict[str, Any]) -> dict[str, Any]:
     if not shutil.which("rsync"):
         sys.exit("rsync is not installed there")
     jobs = root / "jobs" / request["project"]
-    copies = sorted(jobs.glob("*/manifest.json"), key=lambda path: path.stat().st_mtime)
+    copies = sorted(jobs.glob("*/manifest.json"), key=lambda path: path.stat().st_mtime, reverse=True)
     facts: dict[str, Any] = {
         "folder": str(jobs / request["job"]),
-        "earlier_job": next(
-            (path.parent.name for path in reversed(copies) if path.parent.name != request["job"]), None
-        ),
+        "earlier_jobs": [path.parent.name for path in copies if path.parent.name != request["job"]][:RECENT_JOBS],
         "free_bytes": shutil.disk_usage(existing).free,
         "python_version": platform.python_version(),
     }
