@@ -24,12 +24,14 @@ HUB = "10.77.0.1"
 _INSIDE = "EASGD_BENCHMARK_IS_ISOLATED"
 
 
-def isolate(module: str) -> None:
+def isolate(module: str, as_root: bool = False) -> None:
     """Start this program again in a network namespace of its own. Nothing that it binds or dials is then reachable
-    from outside, it needs no root, and the kernel clears everything away when it ends."""
+    from outside, it needs no root, and the kernel clears everything away when it ends. sshd does need the real
+    root, which `as_root` keeps."""
     if _INSIDE not in os.environ:
         os.environ[_INSIDE] = "1"
-        os.execvp("unshare", ["unshare", "--net", "--map-root-user", sys.executable, "-m", module, *sys.argv[1:]])
+        user = [] if as_root else ["--map-root-user"]
+        os.execvp("unshare", ["unshare", "--net", *user, sys.executable, "-m", module, *sys.argv[1:]])
     shell("ip link set lo up")
     shell("ip link add hub type bridge")
     shell(f"ip address add {HUB}/24 dev hub")

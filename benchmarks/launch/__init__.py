@@ -1,0 +1,1 @@
+"""What `easgd launch` costs: the time until it trains, and its tunnel against a direct link."""
