@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 ARGS ?=
 DATA ?= data
 
-.PHONY: install train test test-gpu test-docker lint bench paper bench-faults bench-finetune bench-islands bench-overhead bench-gpu
+.PHONY: install train test test-gpu test-docker test-launch bench-launch lint bench paper bench-faults bench-finetune bench-islands bench-overhead bench-gpu
 
 install: $(VENV)/.installed
 
@@ -39,6 +39,10 @@ gpu-kit: benchmarks/gpu-kit.txt requirements.txt | install
 		--constraint requirements.txt --requirement $<
 	rm -rf $@.wheels
 	test $$(du -sm $@ | cut -f1) -lt 50
+
+# `easgd launch` through faults. These mostly wait, so they run side by side.
+test-launch: install
+	$(BIN)/pytest --numprocesses 3 --dist worksteal tests/launch/long/test_*.py $(ARGS)
 
 # On the engine that DOCKER_HOST names.
 test-docker: install docker/secrets/token
@@ -80,6 +84,9 @@ bench-finetune: install
 
 bench-islands: install
 	$(BIN)/python -m benchmarks.islands --data $(DATA) $(ARGS)
+
+bench-launch: install
+	$(BIN)/python -m benchmarks.launch $(ARGS)
 
 bench-overhead: install
 	$(BIN)/python -m benchmarks.overhead $(ARGS)

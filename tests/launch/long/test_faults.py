@@ -1,0 +1,74 @@
+"""Launches through lost connections, crashes and hosts that come late."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support.launches import wait_until_gone
+from support.processes import TESTS, Program, free_port
+
+pytestmark = pytest.mark.e2e
+
+
+def test_across_namespaces_with_a_link_cut_and_a_host_killed(tmp_path):
+    if os.geteuid() or subprocess.run(["unshare", "--net", "true"], capture_output=True, timeout=30).returncode:
+        pytest.skip("needs root and network namespaces")
+    paths = {"PYTHONPATH": os.pathsep.join(map(str, [TESTS, TESTS.parent]))}
+    program = Program(sys.executable, "-m", "launch.long.walled", tmp_path, env=paths)
+    assert program.wait(230) == 0, program.output
+
+
+def test_the_trainer_outlasts_a_cut_tunnel_and_crashes_and_takes_an_added_host(rig):
+    rig.host("attic")
+    command = ["-m", "easgd.train", "+experiment=quadratic", "train.epochs=1000000"]
+    launcher = rig.launch("attic", *command)
+    rig.wait_for(launcher, "attic: joined the job")
+
+    before = [process for process in rig.processes(launcher, "attic") if "easgd.train" in process.cmdline()]
+    rig.servers.cut("attic")
+    rig.wait_for(launcher, "attic: joined the job", times=2)
+    wait_until_gone(before)
+
+    for process in rig.processes(launcher, "attic"):
+        if {"easgd.train", "easgd.center"} & set(process.cmdline()):
+            process.kill()
+    rig.wait_for(launcher, "The center is restarting")
+    rig.wait_for(launcher, "attic: restarting: it was killed by signal 9")
+    rig.wait_for(launcher, "attic: joined the job", times=3)
+
+    rig.servers.define("late", free_port())
+    assert rig.launch("attic", *command).wait() == 2
+    adding = rig.launch("attic,late", *command)
+    assert adding.wait() == 0 and "Added late to" in adding.output
+    rig.wait_for(launcher, "late: away")
+    assert rig.easgd("control", rig.job, "finish").wait() == 0
+    assert launcher.wait() == 0, launcher.output
+    assert rig.summary()["status"] == "stopped_early"
+    assert rig.easgd("status", rig.job).wait() == 0
+
+
+def test_a_center_on_another_host_is_dialled_directly_and_its_files_come_back(rig):
+    for name in ("attic", "hub"):
+        rig.host(name)
+    command = ["tiny.py", 100_000, 0.02]
+    launcher = rig.launch("attic", *command, options=["--center", "hub"])
+    rig.wait_for(launcher, "attic: joined the job")
+    steps = rig.wait_for_progress()
+    (center,) = [process for process in rig.processes(launcher, "hub") if "easgd.center" in process.cmdline()]
+    assert rig.script_on("attic").environ()["EASGD_SERVER"] in center.cmdline()
+    assert not list(rig.servers.home("hub").rglob("tiny.py"))
+    launcher.process.send_signal(signal.SIGINT)
+    assert launcher.wait() == 130, launcher.output
+    wait_until_gone([center])
+    assert rig.summary()["steps"] >= steps
+
+    rig.servers.kill("hub")  # for good, so the job goes on with its center on the worker's host
+    launcher = rig.launch("attic", *command, options=["--center", "attic"])
+    rig.wait_for(launcher, "attic: joined the job")
+    assert rig.status()["job"]["steps"] >= steps
+    assert rig.easgd("control", rig.job, "finish").wait() == 0
+    assert launcher.wait() == 0, launcher.output
+    assert (rig.job / "model" / "model.safetensors").exists() and list((rig.job / "tensorboard").rglob("events*"))
