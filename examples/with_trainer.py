@@ -1,8 +1,8 @@
 """A LoRA fine-tune with Hugging Face's `Trainer`, shared by any number of machines. Only two lines are easgd's.
 
-It teaches a small language model to name the topic of a bank customer's message. Run the same on every machine:
+It teaches a small language model to name the topic of a bank customer's message. To run it on two machines:
 
-    python examples/with_trainer.py DATA/banking77 --server HOST:29600 --output_dir outputs/bank
+    easgd launch --hosts local,attic --include data/banking77 -- examples/with_trainer.py data/banking77
 """
 
 import csv
@@ -52,7 +52,7 @@ def ingredients(data: Path) -> dict[str, Any]:
 def main() -> None:
     parser = HfArgumentParser(TrainingArguments)
     parser.add_argument("data", type=Path, help="the folder with Banking77's train.csv and test.csv")
-    parser.add_argument("--server", help="a center's HOST:PORT; without one, start the script with torchrun")
+    parser.add_argument("--server", help="a center's HOST:PORT, if neither easgd launch nor torchrun starts this")
     parser.set_defaults(learning_rate=1e-3, num_train_epochs=1, warmup_steps=0.05, logging_steps=10)
     args, own = parser.parse_args_into_dataclasses()
 
