@@ -9,6 +9,7 @@ import argparse
 import ipaddress
 import logging
 import math
+import re
 import shlex
 import socket
 import sys
@@ -22,11 +23,13 @@ import torch
 from easgd.cli.command import exit_code, new_parser
 from easgd.cli.console import log_to_console
 from easgd.cli.owner import positive
+from easgd.protocol.messages import NAME_PATTERN
 from easgd.protocol.security import Address, Keys
 from easgd.server.members import Limits
 from easgd.server.metrics import serving_metrics
 from easgd.server.service import SNAPSHOT_SECONDS, Service
 from easgd.server.zmq_front import ZmqFront
+from easgd.util.checks import require
 from easgd.util.logs import log_to_file
 from easgd.util.signals import StopRequest
 
@@ -64,6 +67,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--metrics", metavar="[HOST:]PORT", help="serve Prometheus metrics; HOST is 127.0.0.1 if left out"
     )
+    parser.add_argument("--job-id", metavar="NAME", help="name a new job, and refuse workers that resume another")
     for flag, default, meaning in (
         ("--snapshot-every", SNAPSHOT_SECONDS, "seconds between snapshots"),
         ("--lost-after", Limits.lost_after, "seconds of silence before a worker's data is handed out again"),
@@ -78,12 +82,15 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def serve(arguments: argparse.Namespace) -> int:
+    is_name = arguments.job_id is None or bool(re.fullmatch(NAME_PATTERN, arguments.job_id))
+    require(is_name, "--job-id", arguments.job_id, "up to 64 letters, digits, dots, dashes and underscores")
     limits = Limits(
         arguments.lost_after,
         arguments.absence,
         int(arguments.max_workers),
         int(arguments.max_parameters),
         arguments.stall,
+        arguments.job_id,
     )
     stop, keys = StopRequest(), Keys.find(arguments.token_file)
     metrics = arguments.metrics and Address.parse("127.0.0.1:" * arguments.metrics.isdigit() + arguments.metrics)

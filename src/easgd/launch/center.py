@@ -112,6 +112,7 @@ class Center:
 
     def _request(self, python: str, listen: Address, folder: str, private: str) -> Request:
         flags = ["--listen", str(listen), "--dir", folder, "--linger", str(LINGER_SECONDS)]
+        flags += ["--job-id", self._folder.record.job]
         command = Command([python, "-P", "-m", "easgd.center", *flags])
         return Request([command], claim=f"{private}/center", token=self._folder.token)
 

@@ -25,7 +25,7 @@ RESULTS = ("snapshots", "model", "tensorboard", "summary.json", "config.yaml")
 class Record(msgspec.Struct):
     format_version: int
     job: str
-    """A random name, which keeps this job's files on the hosts apart from those of every other."""
+    """A random name, which keeps this job's files and checkpoints apart from those of every other."""
     command: str
     script_digest: str | None
     has_begun: bool = False

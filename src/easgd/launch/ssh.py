@@ -125,7 +125,7 @@ class SshConnection(Connection):
                 raise HostError(f"{self.python} does not run there, or is too old: {error}") from None
             except ConnectionLostError as error:
                 if advice := next((advice for words, advice in LOGIN_REFUSALS.items() if words in str(error)), None):
-                    raise HostError(f"{error} {advice}") from None
+                    raise HostError(f"{str(error).rstrip('.')}. {advice}") from None
                 raise
             yield
 

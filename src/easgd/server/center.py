@@ -45,6 +45,7 @@ class Center:
         self._records = records
         self._wall = wall
         self._lineage = Lineage(now, limits.absence)
+        self._lineage.job = limits.job_id or self._lineage.job
         self._identity: m.Identity | None = None
         self._seeder: Member | None = None
         self._largest_distance = 0.0
@@ -137,6 +138,8 @@ class Center:
             return f"the center has its limit of {limits.max_workers} workers (--max-workers)"
         if not 0 < (size := hello.identity.size()) <= limits.max_parameters:
             return f"the model has {size:,} values; the limit is {limits.max_parameters:,} (--max-parameters)"
+        if limits.job_id and hello.resume_info and hello.resume_info.job != self._lineage.job:
+            return "it resumes from a checkpoint of another job; give each job's checkpoints a folder of their own"
         if not self.is_seeded:
             return None
         if (hello.plan is None) != (self.job is None):

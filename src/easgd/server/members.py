@@ -29,6 +29,8 @@ class Limits:
     max_parameters: int = 2_000_000_000
     stall: float = 600.0
     """Seconds in which workers are there but the job gets nowhere, after which it ends with an error."""
+    job_id: str | None = None
+    """If given, the center serves only the job of this name, and refuses a worker that resumes from any other."""
 
 
 @dataclass
