@@ -15,9 +15,9 @@ from benchmarks.quality.rounds import NoTimeError
 from benchmarks.quality.search import TRIALS, climb
 from benchmarks.quality.simulated import simulate
 from benchmarks.simulator.cluster import Cluster
+from benchmarks.simulator.in_turn import simulate_server
 from benchmarks.simulator.lockstep import simulate_allreduce
 from benchmarks.simulator.replica import Replica, configure, task_of
-from benchmarks.simulator.server import simulate_server
 from support.processes import run_ranks
 
 JOB = ("+experiment=quadratic",)

@@ -1,244 +1,231 @@
-"""Seeded faults against the center's state machine and the workers' sessions and leases, on a virtual clock.
+"""Seeded faults against the product's optimizer, sampler, client and center, on a virtual clock.
 
-The sockets, the threads and the optimizer are left out. Each worker descends a noisy bowl, in two fragments.
+Each job has three workers that descend a noisy bowl. `invariants.py` is checked after every event.
 """
 
-import copy
-import heapq
 import logging
 import random
+import time
 from collections import Counter
-from collections.abc import Generator, Iterable
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, get_args
 
 import torch
 
-from easgd.core.fragments import split_into_fragments
-from easgd.exchange.base import Update
-from easgd.exchange.client import transfers
-from easgd.exchange.client.center_copy import CenterCopy
-from easgd.exchange.client.session import Session
-from easgd.exchange.client.store import LocalStore
-from easgd.protocol import messages as m
-from easgd.server.center import Center
-from easgd.server.members import Limits
+import easgd
+from benchmarks.faults.invariants import Invariants
+from benchmarks.simulator.network import Mishap, Route
+from benchmarks.simulator.scheduler import Program
+from benchmarks.simulator.world import World
+from easgd.protocol.messages import Frames
 
-WORKERS, SIZE, TAU, STEP_SECONDS = 4, 16, 8, 0.5
-FAULTS_A_JOB, SECONDS_BETWEEN_FAULTS, LONGEST_FAULT_SECONDS = 50, 12.0, 60.0
-KINDS = {"kill": 3, "freeze": 3, "partition": 3, "lost replies": 2, "slow link": 3, "center kill": 1, "divergence": 2}
-PLAN = m.Plan(5000, 5000, 500, "loss", False, None, {}, "")
-IDENTITY = m.Identity([("x", [SIZE])], "float32")
-FRAGMENTS = split_into_fragments(SIZE, 2)
-
-Process = Generator[float, None, Any]
-"""It yields the seconds that it waits."""
-
-
-class _SessionEndedError(Exception):
-    pass
-
-
-class _Worker:
-    def __init__(self, world: "_World", slot: int) -> None:
-        self.world, self.slot, self.x = world, slot, torch.ones(SIZE)
-        self.store = LocalStore(torch.ones(SIZE), FRAGMENTS)
-        self.session, self.copy = Session(f"w{slot}", "the center"), CenterCopy(self.store)
-        self.leases, self.steps, self.restarted_in = self.session.take_part_in(PLAN), 0, 0
-        self.leases.lease_size = 2
-        self.is_dead = False
-        world.start(self, self.heartbeats())
-        world.start(self, self.train())
-
-    @property
-    def has_ended(self) -> bool:
-        return bool(self.leases.reply and self.leases.reply.summary)
-
-    def ask(self, request: m.Request, payload: m.Buffer = b"", is_bulk: bool = False) -> Process:
-        world, frames = self.world, m.encode(request, bytes(payload))
-        while True:
-            fault = world.faults.get(self.slot)
-            for _ in range(15 if is_bulk and fault == "slow link" else 0):  # longer than a silent worker is allowed
-                self.session.note_alive(waits_for_link=True)
-                yield 1.0
-            yield 0.05
-            if world.center and fault != "partition":
-                reply, data = m.decode_reply(world.center.handle(frames, world.now))
-                if isinstance(reply, m.Refused):
-                    raise RuntimeError(reply.reason)
-                if fault != "lost replies" or world.chance.random() < 0.5:
-                    return reply, bytes(data)
-            yield 1.0
-
-    def transfer(self, calls: Iterable[transfers.Call]) -> Process:
-        for call in calls:
-            reply, payload = yield from self.ask(call.request, call.payload, is_bulk=True)
-            if isinstance(reply, m.Rejoin):
-                raise _SessionEndedError(reply.reason)
-            call.on_reply(reply, payload)
-        return reply
-
-    def heartbeats(self) -> Process:
-        while not self.has_ended:
-            if report := self.session.report():
-                reply, _ = yield from self.ask(report)
-                self.session.absorb(report, reply) if isinstance(reply, m.ReportReply) else self.session.note_ended(
-                    report.sender[2]
-                )
-            yield 0.5
-
-    def train(self) -> Process:
-        reason = None
-        while not self.has_ended:
-            try:
-                yield from self.join(reason)
-                while not self.has_ended:
-                    yield from self.work()
-            except _SessionEndedError as ended:
-                reason = ended.args[0]
-
-    def join(self, reason: str | None) -> Process:
-        session = self.session
-        session.begin(reason)
-        while not isinstance(welcome := (yield from self.ask(session.hello(IDENTITY)))[0], m.Welcome):
-            yield 0.5
-        session.note_welcome(welcome)
-        if welcome.start == "seed":
-            yield from self.transfer(self.copy.seed(session))
-            session.note_member(welcome)
-        for fragment in FRAGMENTS:
-            yield from self.transfer(self.copy.fetch(session, fragment))
-        if session.unfit_since > self.restarted_in:
-            self.x, self.restarted_in = self.store.values.clone(), session.number
-
-    def work(self) -> Process:
-        session, leases = self.session, self.leases
-        if owed := leases.eval_task():
-            yield from self.transfer(transfers.download(session, owed[0].source, 0, center := torch.empty(SIZE)))
-            leases.answer(*owed, {"loss": float(center.square().mean())})
-        if taken := leases.take():
-            yield STEP_SECONDS
-            self.x -= 0.05 * (self.x + torch.randn(SIZE, generator=self.world.noise))
-            self.world.trained.update([taken.number])
-            self.steps, leases.activity = self.steps + 1, "training"
-            leases.note_trained(taken, [(taken, 1)])
-            session.note_step(STEP_SECONDS)
-            if self.steps % TAU == 0:
-                yield from self.exchange()
-        elif leases.exhausted and leases.needs_exchange():
-            leases.activity = "waiting"
-            yield from self.exchange()
-        else:
-            session.note_alive()
-            yield 0.25
-            yield from self.transfer(
-                [transfers.Call(m.Fetch(session.sender, "latest", 0))]
-            )  # learns of a session's end
-
-    def exchange(self) -> Process:
-        session, leases = self.session, self.leases
-        for fragment in FRAGMENTS:
-            chunk = yield from self.transfer(self.copy.fetch(session, fragment))
-            gap = self.x[fragment.span] - self.store.values[fragment.span]
-            if not gap.isfinite().all():
-                yield from self.transfer([transfers.Call(m.Diverged(session.sender, leases.spent()))])
-            covered = leases.cover(session.number, fragment.index, len(FRAGMENTS))
-            payload_of = partial(self.store.outgoing, Update(fragment, gap, gap.norm()))
-            yield from self.transfer(
-                transfers.push(session, fragment.start, len(fragment), payload_of, None, 1 / chunk.workers, 1.0, 0)
-            )
-            leases.confirm(session.number, fragment.index, covered)
-            self.x[fragment.span] -= 0.5 * gap
+FAULTS = 100_000
+SIZE = 16
+BUDGET = 600
+STEP_SECONDS = (0.5, 0.5, 1.0)
+MISHAP_CHANCE = 0.25
+"""For each request."""
+SECONDS_BETWEEN_FAULTS = 6.0
+LONGEST_FAULT_SECONDS = 45.0
+FAULTY_SECONDS = 900.0
+CALM_SECONDS = 900.0
+"""A job that has not ended this long after its faults have stopped counts as hanging."""
+MISHAPS = dict(zip(get_args(Mishap), (6, 6, 0.2, 6, 6, 6), strict=True))
+KINDS = {
+    "kill": 3,
+    "pause": 3,
+    "partition": 2,
+    "slow link": 2,
+    "divergence": 2,
+    "center's restart": 2,
+    "center's pause": 1,
+    "full disk": 1,
+}
+RULES = [
+    {"rule": "streaming"},
+    {"rule": "streaming", "tau": 4, "delay": 2, "wire": "int8"},
+    {"rule": "delayed", "tau": 4, "center_momentum": 0.3, "wire": "int4"},
+    {"rule": "elastic", "tau": 4, "wire": "int8"},
+    {"rule": "elastic", "tau": "auto"},
+]
 
 
-class _World:
-    def __init__(self, seed: int) -> None:
-        self.now, self.chance, self.noise = 0.0, random.Random(seed), torch.Generator().manual_seed(seed)
-        self.faults: dict[int | str, str] = {}
-        self.trained, self.inflicted = Counter[int](), Counter[str]()
-        self._queue: list[tuple[float, int, _Worker | None, Process]] = []
-        self._order, self._snapshot = count(), None
-        self._records = mock.Mock(conclude=lambda ticket, summary: lambda: summary)
-        self.center: Center | None = Center(Limits(), self._records, self.now, lambda: self.now)
-        self.workers: list[_Worker] = []
+@dataclass
+class Machine:
+    """Its worker is started again after it is killed, or has given up after too many divergences."""
 
-    def start(self, worker: _Worker | None, process: Process, after: float = 0.0) -> None:
-        heapq.heappush(self._queue, (self.now + after, next(self._order), worker, process))
+    number: int
+    route: Route
+    weights: torch.Tensor = field(default_factory=lambda: torch.empty(0))
+    program: Program | None = None
+    fault: str | None = None
 
-    def run(self, faults: int) -> dict[str, Any]:
-        self.workers = [_Worker(self, slot) for slot in range(WORKERS)]
-        self.start(None, self._keep_house())
-        self.start(None, self._inflict(faults))
-        while self.faults or not self._has_ended():
-            self.now, _, worker, process = heapq.heappop(self._queue)
-            if self.now > 20 * PLAN.budget * STEP_SECONDS:
-                raise TimeoutError("the job hangs")
-            if worker and self.faults.get(worker.slot) == "freeze":
-                self.start(worker, process, 1.0)
-            elif not (worker and worker.is_dead) and (seconds := next(process, None)) is not None:
-                self.start(worker, process, seconds)
-        summary = self.center.job.outcome
-        return {
-            "status": summary.status,
-            "batches_that_the_center_counts": self.center.job.ledger.totals.batches,
-            "batches_never_trained_on": PLAN.budget - len(self.trained),
-            "test_loss": summary.metrics["test"]["loss"],
-        }
+
+class Trial:
+    """One job through its faults."""
+
+    def __init__(self, seed: int, budget: int = BUDGET, is_calm: bool = False) -> None:
+        self.inflicted = Counter[str]()
+        self.world = World()
+        self._clock = self.world.clock
+        self._chance = random.Random(seed)
+        self._noise = torch.Generator().manual_seed(seed)
+        self._rule = RULES[seed % len(RULES)]
+        self._budget = budget
+        self._faults_until = 0.0 if is_calm else FAULTY_SECONDS
+        self._center_fault: str | None = None
+        self._invariants = Invariants(self.world, budget)
+        self._machines = [Machine(number, Route(round_trip=0.05)) for number in range(len(STEP_SECONDS))]
+
+    def run(self) -> dict[str, Any]:
+        with self.world:
+            for machine in self._machines:
+                machine.route.mishap = self._mishap
+                self._start(machine)
+            while not self._has_ended():
+                assert self._clock.now() < FAULTY_SECONDS + CALM_SECONDS, f"it hangs: {self.world.center.status()}"
+                self._clock.sleep(self._chance.uniform(0, 2 * SECONDS_BETWEEN_FAULTS))
+                self._restart_those_that_gave_up()
+                if self._is_faulty():
+                    self._inflict()
+            finals = [machine.weights for machine in self._machines]
+            assert all(torch.equal(final, finals[0]) for final in finals), "the workers end with different models"
+            summary = self.world.center.machine.job.outcome
+            assert summary.status == "completed", summary
+            self._invariants.check_the_end()
+            return {"loss": float(finals[0].detach().square().mean()), "events": self._clock.events}
+
+    def _is_faulty(self) -> bool:
+        """A center whose job has ended is left alone, since a real one would have exited."""
+        job = self.world.center.machine.job
+        return self._clock.now() < self._faults_until and not (job and job.training_is_over())
 
     def _has_ended(self) -> bool:
-        return bool(self.center and self.center.job and self.center.job.outcome)
+        programs = [machine.program for machine in self._machines]
+        return all(program.result.done() and not program.result.exception() for program in programs)
 
-    def _keep_house(self) -> Process:
-        for second in count(1):
-            yield 1.0
-            if self.center:
-                self.center.keep_watch(self.now)
-                if second % 15 == 0:
-                    self._snapshot = copy.deepcopy(self.center.state_dict(self.now)) or self._snapshot
+    def _start(self, machine: Machine) -> None:
+        machine.program = self._clock.start(partial(self._train, machine))
 
-    def _inflict(self, faults: int) -> Process:
-        while self.inflicted.total() < faults:
-            yield self.chance.uniform(0, 2 * SECONDS_BETWEEN_FAULTS)
-            kind, slot = self.chance.choices(list(KINDS), list(KINDS.values()))[0], self.chance.randrange(WORKERS)
-            if self._has_ended():
+    def _train(self, machine: Machine) -> None:
+        weights = machine.weights = torch.ones(SIZE, requires_grad=True)
+        server = self.world.connector(f"w{machine.number}", machine.route)
+        optimizer = easgd.EASGD([weights], 0.1, server=server, fragments=2, **self._rule)
+        sampler = easgd.ElasticSampler(
+            optimizer,
+            None,
+            1,
+            steps=self._budget,
+            evaluate=lambda: {"loss": float(weights.detach().square().mean())},
+            evaluate_every=self._budget // 4,
+        )
+        while not sampler.finished:
+            for rows in sampler:
+                self._clock.sleep(STEP_SECONDS[machine.number])
+                weights.grad = weights.detach() + 0.3 * torch.randn(SIZE, generator=self._noise)
+                self._invariants.trained.update(rows)
+                optimizer.step()
+
+    def _restart_those_that_gave_up(self) -> None:
+        for machine in self._machines:
+            result = machine.program.result
+            if result.done() and machine.fault != "kill" and (error := result.exception()):
+                if not isinstance(error, easgd.DivergedError):
+                    raise error
+                self._clock.kill(machine.program.host)
+                self._start(machine)
+
+    def _mishap(self, request: Frames) -> tuple[Mishap, float] | None:
+        if self._chance.random() > MISHAP_CHANCE or not self._is_faulty():
+            return None
+        mishap = self._chance.choices(list(MISHAPS), list(MISHAPS.values()))[0]
+        self.inflicted[mishap] += 1
+        # Mostly a moment, and now and then longer than any timeout.
+        return mishap, min(LONGEST_FAULT_SECONDS, self._chance.lognormvariate(-2.0 if mishap == "late" else 0.0, 1.7))
+
+    def _inflict(self) -> None:
+        kind = self._chance.choices(list(KINDS), list(KINDS.values()))[0]
+        seconds = LONGEST_FAULT_SECONDS * self._chance.random() ** 3
+        machine = self._chance.choice(self._machines)
+        if kind.startswith(("center", "full")):
+            if self._center_fault:
                 return
-            if (victim := "center" if kind == "center kill" else slot) not in self.faults:
-                self.inflicted[kind] += 1
-                self.start(None, self._fault(kind, victim, slot))
+            self._center_fault = kind
+            mend = self._fail_center(kind, seconds)
+            clear = partial(setattr, self, "_center_fault", None)
+        else:
+            if machine.fault or machine.program.result.done():
+                return
+            machine.fault = kind
+            mend = self._fail_worker(machine, kind, seconds)
+            clear = partial(setattr, machine, "fault", None)
+        self.inflicted[kind] += 1
+        self._clock.call_at(self._clock.now() + seconds, lambda: (mend(), clear()))
 
-    def _fault(self, kind: str, victim: int | str, slot: int) -> Process:
-        self.faults[victim] = kind
-        if kind == "center kill":
-            self.center = None
-        self.workers[slot].is_dead |= kind == "kill"
-        if kind == "divergence":
-            self.workers[slot].x[-1] = torch.nan
-        yield self.chance.uniform(0, LONGEST_FAULT_SECONDS)
+    def _fail_center(self, kind: str, seconds: float) -> Callable[[], object]:
+        """Returns what ends the fault."""
+        center = self.world.center
+        if kind == "center's pause":
+            center.host.paused_until = self._clock.now() + seconds
+            return lambda: None
+        if kind == "full disk":
+            center.disk.is_full = True
+            return partial(setattr, center.disk, "is_full", False)
+        center.kill()
+        if self._chance.random() < 0.3:
+            center.disk.snapshot = None
+        return center.start
+
+    def _fail_worker(self, machine: Machine, kind: str, seconds: float) -> Callable[[], object]:
+        route = machine.route
         if kind == "kill":
-            self.workers[slot] = _Worker(self, slot)
-        if kind == "center kill":
-            self.center = Center(Limits(), self._records, self.now, lambda: self.now)
-            if self._snapshot and self.chance.random() < 0.7:  # otherwise its disk is lost too
-                self.center.load_state_dict(copy.deepcopy(self._snapshot), self.now)
-        del self.faults[victim]
+            self._clock.kill(machine.program.host)
+            return partial(self._start, machine)
+        if kind == "partition":
+            route.is_partitioned = True
+            return partial(setattr, route, "is_partitioned", False)
+        if kind == "slow link":
+            speed = route.up.bytes_per_second
+            route.up.bytes_per_second = 200.0
+            return partial(setattr, route.up, "bytes_per_second", speed)
+        if kind == "pause":
+            machine.program.host.paused_until = self._clock.now() + seconds
+        else:
+            machine.weights.detach()[-1:] = torch.nan
+        return lambda: None
 
 
-def run_job(seed: int, faults: int = FAULTS_A_JOB) -> tuple[dict[str, Any], Counter[str]]:
-    world = _World(seed)
-    with mock.patch("time.time", lambda: world.now), mock.patch.object(logging.getLogger("easgd"), "disabled", True):
-        return world.run(faults), world.inflicted
+def run_job(seed: int, **options: Any) -> tuple[dict[str, Any], Counter[str]]:
+    """A failure names the command that repeats it."""
+    trial = Trial(seed, **options)
+    try:
+        return trial.run(), trial.inflicted
+    except Exception as error:
+        arguments = ", ".join([str(seed), *(f"{key}={value!r}" for key, value in options.items())])
+        error.add_note(f"At {trial.world.clock.now():.3f} s. To repeat it: {__name__}.run_job({arguments})")
+        raise
 
 
-def run(folder: Path) -> dict[str, Any]:
-    jobs, faults = zip(*(run_job(seed) for seed in range(20)), strict=True)
+def run(folder: Path, faults: int = FAULTS) -> dict[str, Any]:
+    """Any hang or broken invariant ends it with an error."""
+    logging.getLogger("easgd").disabled = True
+    torch.set_num_threads(1)
+    began = time.process_time()
+    inflicted = Counter[str]()
+    jobs = []
+    while inflicted.total() < faults:
+        job, own = run_job(len(jobs))
+        jobs.append(job)
+        inflicted += own
     return {
-        "faults": dict(sum(faults, Counter())),
-        "jobs": dict(Counter(job["status"] for job in jobs)),
-        "jobs_off_budget": sum(job["batches_that_the_center_counts"] != PLAN.budget for job in jobs),
-        "batches_never_trained_on": sum(job["batches_never_trained_on"] for job in jobs),
-        "worst_test_loss": max(job["test_loss"] for job in jobs),
-        "worst_calm_test_loss": max(run_job(seed, faults=0)[0]["test_loss"] for seed in range(20)),
+        "faults": inflicted.total(),
+        "faults_by_kind": dict(inflicted.most_common()),
+        "jobs": len(jobs),
+        "events": sum(job["events"] for job in jobs),
+        "worst_loss": max(job["loss"] for job in jobs),
+        "worst_calm_loss": max(run_job(seed, is_calm=True)[0]["loss"] for seed in range(2 * len(RULES))),
+        "processor_seconds": round(time.process_time() - began),
     }

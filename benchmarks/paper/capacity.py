@@ -3,19 +3,17 @@
 import math
 import statistics
 import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from benchmarks.simulator.client import DirectClient
+import easgd
+from benchmarks.simulator.world import World
 from easgd.core.codec import Codec
 from easgd.core.wire import Wire
 from easgd.protocol import messages as m
 from easgd.protocol.reference import ROUNDS_BETWEEN_STEPS
-from easgd.server.center import Center
-from easgd.server.members import Limits
-from easgd.server.records import FolderRecords
 
 VALUES = 25_000_000
 STEP_SECONDS = 0.25
@@ -33,23 +31,27 @@ CASES = [
 
 def measure_exchange(wire: Wire | None) -> dict[str, float]:
     """For each weight: the state machine's own seconds, and the bytes in the busier direction."""
-    center, spent, sent = Center(Limits(), FolderRecords(Path()), 0.0, time.time), [0.0], [0]
+    spent: list[float] = []
+    sent: list[int] = []
 
-    def answer(frames: m.Frames) -> m.Frames:
+    def watch(request: m.Frames, answer: Callable[[], m.Frames]) -> m.Frames:
         began = time.thread_time()
-        reply = [memoryview(bytearray(frame)) for frame in center.handle(frames, 0.0)]  # the socket's copy
+        reply = answer()  # with a copy, as the socket would make
         spent[-1] += time.thread_time() - began
         sent[-1] += sum(map(len, reply))
         return reply
 
-    values, codec = torch.randn(VALUES), wire and Codec(wire)
-    gap = codec.encode_(values.clone()) if codec else values.clone()
-    client = DirectClient(answer, "worker", m.Identity([("weights", [VALUES])], "float32"), values, codec)
-    for _ in range(2 + ROUNDS_BETWEEN_STEPS + 1):
-        spent.append(0.0), sent.append(0)
-        client.fetch()
-        client.push(gap, 0.01)
-    return {"seconds": statistics.mean(spent[3:]) / VALUES, "bytes": statistics.mean(sent[3:]) / VALUES}
+    weights = torch.randn(VALUES, requires_grad=True)
+    weights.grad = torch.randn(VALUES)
+    with World(snapshot_seconds=math.inf) as world:
+        world.center.watch = watch
+        optimizer = easgd.EASGD([weights], 0.01, 1, server=world.connector("worker"), wire=wire)
+        for _ in range(2 + ROUNDS_BETWEEN_STEPS + 1):
+            spent.append(0.0)
+            sent.append(0)
+            optimizer.step()
+            world.clock.sleep(STEP_SECONDS)
+    return {"seconds": statistics.mean(spent[2:]) / VALUES, "bytes": statistics.mean(sent[2:]) / VALUES}
 
 
 def run() -> dict[str, Any]:

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from benchmarks.simulator.cluster import Cluster, Moment
+from benchmarks.simulator.in_turn import SharedCenter, simulate_server
 from benchmarks.simulator.replica import Replica, configure, task_of
-from benchmarks.simulator.server import Line, simulate_server
 from easgd.util.files import write_json
 
 TAUS = (1, 4, 16, 64)
@@ -44,17 +44,17 @@ class Downpour(Replica):
     """The paper's Algorithm 3: every tau steps, add what this worker has moved to the center, and take the center."""
 
     def couple(self, **connector: Any) -> None:
-        self._line: Line = connector["server"]
+        self._center: SharedCenter = connector["server"]
         self._start = self.weights()
-        self._line.join(self.layout, self._start.clone())
+        self._center.values = self._start.clone()
         # Sums suit weights, but would take BatchNorm's variances below zero. So its statistics are averaged.
         share = [torch.full_like(t, 1.0 if t.requires_grad else 1 / len(STEP_SECONDS)) for t in self.layout.tensors]
         self._share = self.layout.flatten(share)
 
     def train(self, ranks: object = None) -> None:
         if self.counts.steps % self.config.easgd.tau == 0:
-            self._line.push((self.weights() - self._start) * self._share, rate=1.0)
-            self._start = self._line.hub.weights()
+            self._center.values += (self.weights() - self._start) * self._share
+            self._start = self._center.values.clone()
             self.layout.assign(self._start)
         super().train()
 

@@ -9,8 +9,8 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks.simulator.cluster import Cluster
+from benchmarks.simulator.in_turn import simulate_server
 from benchmarks.simulator.lockstep import simulate_allreduce
-from benchmarks.simulator.server import simulate_server
 from easgd.core.layout import Layout
 from easgd.optim.controls import Controls
 from easgd.optim.local import LookaheadSGD

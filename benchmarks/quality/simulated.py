@@ -10,11 +10,12 @@ from torch import Tensor
 from benchmarks.quality.diloco import OuterStep
 from benchmarks.quality.plan import STEP_SECONDS, Job, Scenario, Settings, Trainee, easgd_worker
 from benchmarks.quality.rounds import FRAGMENTS, Rounds, group_parameters, is_compressed, plan_rounds
-from benchmarks.simulator.network import Network, VirtualClient
+from benchmarks.simulator.network import Pipe, Route
+from benchmarks.simulator.world import World
 from easgd.core.codec import Codec
 
-JOINING_COPIES = 0.35
-"""How long a newcomer takes to join, in float32 copies: one at 8 bits, and the handshakes, as timed runs show."""
+ARITHMETIC_SHARE = 0.005
+"""Of the fastest step, for each snapshot and each pull."""
 
 
 def simulate(job: Job, scenario: Scenario, method: str, settings: Settings, seed: int, split: str) -> dict[str, float]:
@@ -40,36 +41,40 @@ def _with_a_center(
     start: Callable[[int], Trainee], scenario: Scenario, time: float, weights: int
 ) -> tuple[Tensor, dict[str, float]]:
     """The center as it is when the time is up, and some figures. `start` builds the worker of a rank."""
-    seconds, durations = time * STEP_SECONDS, [STEP_SECONDS / speed for speed in scenario.speeds]
-    link = scenario.bytes_per_second(weights) or math.inf
-    network = Network(link, scenario.round_trip * STEP_SECONDS, scenario.shares_center_link, STEP_SECONDS)
+    seconds = time * STEP_SECONDS
+    speed = scenario.bytes_per_second(weights) or math.inf
+    shared = (Pipe(speed), Pipe(speed)) if scenario.shares_center_link else None
+    team = [start(rank) for rank in range(len(scenario.speeds))]
+    everyone = list(team)
 
-    def join(rank: int, life: int) -> tuple[Trainee, VirtualClient]:
-        worker, client = start(rank), VirtualClient(network, f"worker-{rank}-{life}", durations[rank])
-        network.is_clock_running = False
-        worker.couple(server=client)
+    def work(worker: Trainee, rank: int, life: int) -> None:
+        duration = STEP_SECONDS / scenario.speeds[rank]
+        # The first workers join before the clock starts, as in the timed runs.
+        route = Route(speed, scenario.round_trip * STEP_SECONDS, shared) if life else Route()
+        worker.couple(server=world.connector(f"worker-{rank}-{life}", route))
         worker.controls.join()
-        network.is_clock_running = True
-        return worker, client
+        vars(route).update(vars(Route(speed, scenario.round_trip * STEP_SECONDS, shared)))
+        while True:
+            clock.sleep(duration)
+            worker.train((clock.now() - duration / 2) / seconds)
 
-    team, ends, steps, kills = [join(rank, 0) for rank in range(len(durations))], list(durations), 0, 0
-    while (now := min(ends)) <= seconds:
-        network.run(until=now)
-        network.now = now
-        if kills < scenario.kills and now >= seconds * (kills + 1) / (scenario.kills + 1):
-            rank, kills = kills % len(team), kills + 1
-            next_batch, team[rank] = team[rank][0].next_batch, join(rank, kills)
-            team[rank][0].next_batch = next_batch
-            ends[rank] = now + JOINING_COPIES * scenario.steps_per_copy * STEP_SECONDS + durations[rank]
-            continue
-        worker, client = team[rank := ends.index(now)]
-        worker.train((now - durations[rank] / 2) / seconds)
-        if worker.counts.steps % round(1 / durations[rank]) == 0:
-            client.report_soon()
-        ends[rank] += durations[rank] + client.lost_seconds
-        client.lost_seconds, steps = 0.0, steps + 1
-    network.run(until=seconds)
-    return network.weights(), {"steps": steps, "period": team[0][0].optimizer.stats().tau}
+    with World(snapshot_seconds=math.inf, arithmetic_seconds=ARITHMETIC_SHARE * STEP_SECONDS) as world:
+        clock = world.clock
+        programs = [clock.start(partial(work, worker, rank, 0)) for rank, worker in enumerate(team)]
+        for life in range(1, scenario.kills + 1):
+            clock.sleep(seconds / (scenario.kills + 1))
+            rank = (life - 1) % len(team)
+            clock.kill(programs[rank].host)
+            everyone.append(newcomer := start(rank))
+            newcomer.next_batch = team[rank].next_batch
+            team[rank] = newcomer
+            programs[rank] = clock.start(partial(work, newcomer, rank, life))
+        clock.sleep(seconds - clock.now())
+        for program in programs:
+            if program.result.done():
+                program.result.result()  # it has failed
+        steps = sum(worker.counts.steps for worker in everyone)
+        return world.center.weights(), {"steps": steps, "period": team[0].optimizer.stats().tau}
 
 
 def _alone(trainee: Trainee, steps: int, batches: float) -> Tensor:

@@ -1,4 +1,5 @@
 """Many workers in one process, on a virtual clock, so that a seeded run repeats exactly.
 
-EASGD runs through the product's own optimizer and server state machine. Only the transport is replaced.
+`world.py` runs the product's own optimizer, client and center. `lockstep.py` and `in_turn.py` are the paper's two
+idealised orders of exchange, with the product's optimizer and no protocol.
 """

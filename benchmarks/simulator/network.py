@@ -1,178 +1,190 @@
-"""The product's own client and center, on a virtual clock and virtual links. Only threads and sockets are replaced."""
+"""Virtual links to a center. Like TCP, a connection delivers in order, and loses only by breaking."""
 
-import heapq
-import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Literal, Protocol
 
-from torch import Tensor
+from benchmarks.simulator.scheduler import Host, Scheduler
+from easgd.protocol.links import LinkDownError
+from easgd.protocol.messages import Frames
+from easgd.server.center import RETRY_SECONDS
 
-from easgd.core.staging import CPU
-from easgd.exchange.base import ExchangeContext
-from easgd.exchange.client.connector import ThreadConnector
-from easgd.exchange.client.session import Session
-from easgd.exchange.client.transfers import Call, Delivery
-from easgd.exchange.counters import Counters, Stopwatch
-from easgd.protocol import messages as m
-from easgd.server.center import RETRY_SECONDS, Center
-from easgd.server.members import Limits
-from easgd.server.records import FolderRecords
-
-FRAMING_BYTES, PACKET_OVERHEAD = 200, 1.07
+FRAMING_BYTES = 200
+PACKET_OVERHEAD = 1.07
 """What ZeroMQ, CURVE and TCP add to each message, and to each byte."""
-ARITHMETIC_SHARE = 0.005
-"""Of the fastest step, for each snapshot and each pull."""
+SEGMENT_SECONDS = 0.5
+"""A long message is seen to move this often."""
+
+Mishap = Literal["lost request", "lost reply", "silent loss", "late", "repeated", "reordered"]
+"""
+| Mishap       | What happens to the request                                                       |
+|--------------|-----------------------------------------------------------------------------------|
+| lost request | The connection breaks before it arrives                                           |
+| lost reply   | It is carried out, and then the connection breaks                                 |
+| silent loss  | It is carried out, and nothing comes back any more, so only a timeout tells       |
+| late         | It is delayed, and so is all that follows it on its connection                    |
+| repeated     | It arrives, and a copy arrives later                                              |
+| reordered    | The connection breaks, and it still arrives later, after what has been sent since |
+"""
+
+
+class Server(Protocol):
+    host: Host
+
+    def answer(self, request: Frames) -> Frames: ...
 
 
 @dataclass
 class Pipe:
     """One direction of a link."""
 
-    bytes_per_second: float
+    bytes_per_second: float = math.inf
+    carried: int = 0
     free_at: float = 0.0
 
-    def carry(self, frames: m.Frames, now: float) -> float:
-        size = PACKET_OVERHEAD * sum(map(len, frames)) + FRAMING_BYTES
-        self.free_at = max(now, self.free_at) + size / self.bytes_per_second
+    def carry(self, frames: Frames, now: float) -> float:
+        """Returns when their last byte has left."""
+        self.carried += (size := sum(map(len, frames)))
+        self.free_at = max(now, self.free_at) + (PACKET_OVERHEAD * size + FRAMING_BYTES) / self.bytes_per_second
         return self.free_at
 
 
-class Network:
-    """Events in order of time. With `shared`, all workers' traffic passes through one link."""
+class Route:
+    """From one worker's machine to the center's. Routes that share pipes compete for them."""
 
-    def __init__(self, bytes_per_second: float, round_trip: float, shared: bool, fastest_step: float) -> None:
-        self.now, self.round_trip, self.fastest_step = 0.0, round_trip, fastest_step
-        self.center = Center(
-            Limits(lost_after=math.inf, absence=math.inf), FolderRecords(Path()), 0.0, lambda: self.now
-        )
-        self.is_clock_running = False
-        """Until it is, messages take no time."""
-        self._rate, self._events, self._order = bytes_per_second, [], itertools.count()
-        self._shared = (Pipe(bytes_per_second), Pipe(bytes_per_second)) if shared else None
-
-    def link(self) -> tuple[Pipe, Pipe]:
-        return self._shared or (Pipe(self._rate), Pipe(self._rate))
-
-    def deliver(self, pipe: Pipe, frames: m.Frames, then: Callable[[], None]) -> None:
-        at = pipe.carry(frames, self.now) + self.round_trip / 2 if self.is_clock_running else self.now
-        self.schedule(at, then)
-
-    def schedule(self, at: float, event: Callable[[], None]) -> None:
-        heapq.heappush(self._events, (at, next(self._order), event))
-
-    def run(self, until: float = math.inf, done: Callable[[], bool] = lambda: False) -> None:
-        while self._events and self._events[0][0] <= until and not done():
-            self.now, _, event = heapq.heappop(self._events)
-            event()
-
-    def weights(self) -> Tensor:
-        return self.center.weights.values.clone()
+    def __init__(
+        self, bytes_per_second: float = math.inf, round_trip: float = 0.0, pipes: tuple[Pipe, Pipe] | None = None
+    ) -> None:
+        self.up, self.down = pipes or (Pipe(bytes_per_second), Pipe(bytes_per_second))
+        self.round_trip = round_trip
+        self.is_partitioned = False
+        """Then whatever is sent vanishes, and its connection stays silent for good."""
+        self.mishap: Callable[[Frames], tuple[Mishap, float] | None] = lambda request: None
+        """What befalls a request, with the seconds by which it or its copy is delayed."""
 
 
-class VirtualClient(ThreadConnector):
-    """Stands in for `ClientThread`, and is its own connector."""
+class VirtualLink:
+    """The worker's end. `on_arrival` is called whenever `receive` has something new to give."""
 
-    name, failure, bytes_sent = "the center", None, 0
+    name = "the center"
 
-    def __init__(self, network: Network, worker: str, step_seconds: float) -> None:
-        super().__init__(self)
-        self.session, self._network, self._step_seconds = Session(worker, self.name), network, step_seconds
-        self._up, self._down = network.link()
-        self._held: list[Callable[[], None]] | None = []
-        """Transfers that were submitted before the join."""
-        self._arrived: deque[tuple[m.Frames, Callable[[m.Frames], None]]] = deque()
-        self.lost_seconds = 0.0
-        """For which the exchange has held training up, until the caller takes them."""
+    def __init__(self, clock: Scheduler, host: Host, route: Route, server: Server) -> None:
+        self.on_bytes: Callable[[int], None] = lambda count: None
+        self.on_arrival: Callable[[], None] = lambda: None
+        self.clock = clock
+        self.host = host
+        self.route = route
+        self.server = server
+        self._socket: _Socket | None = None
 
-    def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> Any:
-        context.stopwatch = _VirtualStopwatch(self, context.counters)
-        return super().open(context, offer)
+    def send(self, request: Frames) -> None:
+        self._socket = self._socket or _Socket(self)
+        self._socket.send([bytes(frame) for frame in request])
 
-    def join(self, identity: m.Identity, seed: Callable[[], Iterator[Call]]) -> None:
-        self.session.begin(reason=None)
-        self.session.note_welcome(welcome := self._ask(self.session.hello(identity)))
-        if welcome.start == "seed":
-            for call in seed():
-                self._ask(call.request, call.payload)
-            self.session.note_member(welcome)
-        held, self._held = self._held, None
-        for start in held:
-            start()
+    def receive(self, seconds: float) -> Frames | None:
+        assert self._socket
+        if seconds and not self._socket.inbox:
+            self.clock.sleep(seconds)
+        if not self._socket.inbox:
+            return None
+        if isinstance(arrival := self._socket.inbox.popleft(), LinkDownError):
+            self.reset()
+            raise arrival
+        return arrival
 
-    def report_soon(self) -> None:
-        self.session.absorb(report := self.session.report(), self._ask(report))
+    def reset(self) -> None:
+        if self._socket:
+            self._socket.is_open = False
+        self._socket = None
 
-    def submit(self, calls: Callable[[], Iterator[Call]], session: int | None = None) -> Future[Delivery | None]:
-        network, future, replies = self._network, Future(), []
+    close = reset
 
-        def start() -> None:
-            began, listed = network.now, list(calls())
 
-            def send(call: Call) -> None:
-                def arrive() -> None:
-                    self._arrived.append((request, lambda answer: receive(call, *m.decode_reply(answer))))
-                    if len(self._arrived) == 1:
-                        self._answer()
+class _Socket:
+    """One connection, with both its ends."""
 
-                request = [bytes(frame) for frame in m.encode(call.request, call.payload)]
-                network.deliver(self._up, request, arrive)
+    def __init__(self, link: VirtualLink) -> None:
+        self.inbox: deque[Frames | LinkDownError] = deque()
+        self.is_open = True
+        self._link = link
+        self._clock = link.clock
+        self._route = link.route
+        self._center = link.server.host
+        self._carries_requests = self._carries_replies = True
+        self._last_request_at = self._last_reply_at = 0.0
+        self._held: deque[tuple[Frames, Mishap | None]] = deque()
+        """The requests that have arrived and have no reply yet."""
 
-            def receive(call: Call, reply: m.AnyReply, payload: m.Buffer) -> None:
-                if not isinstance(reply, call.expects):
-                    raise FloatingPointError(f"the center refused an update: {reply}")
-                call.on_reply(reply, payload)
-                replies.append(reply)
-                if len(replies) == len(listed):
-                    seconds = network.now - began
-                    future.set_result(Delivery(self.session.number, replies[0], reply, seconds, seconds))
+    def send(self, request: Frames) -> None:
+        route = self._route
+        self._carries_requests &= not route.is_partitioned
+        if not self._carries_requests or self._link.host.is_dead:
+            return
+        mishap, delay = route.mishap(request) or (None, 0.0)
+        at = max(self._last_request_at, self._cross(route.up, request))
+        self._last_request_at = at + (delay if mishap == "late" else 0.0)
+        if mishap in ("repeated", "reordered"):
+            self._clock.call_at(at + delay, partial(self._link.server.answer, request), self._center)
+        if mishap in ("lost request", "reordered"):
+            self._carries_requests = False
+            self._clock.call_at(at, partial(self._break, "it hung up"))
+        else:
+            self._clock.call_at(self._last_request_at, partial(self._arrive, request, mishap))
 
-            for call in listed:
-                send(call)
+    def _cross(self, pipe: Pipe, frames: Frames) -> float:
+        """Returns when they arrive. The worker sees bytes move meanwhile, whichever way they go."""
+        now = self._clock.now()
+        seconds = pipe.carry(frames, now) - now
+        for segment in range(1, math.ceil(seconds / SEGMENT_SECONDS)):
+            self._clock.call_at(now + segment * SEGMENT_SECONDS, self._note_segment, self._link.host)
+        return now + seconds + self._route.round_trip / 2
 
-        start() if self._held is None else self._held.append(start)
-        return future
+    def _note_segment(self) -> None:
+        is_running = not self._center.is_dead and self._center.paused_until <= self._clock.now()
+        if self.is_open and self._carries_replies and is_running and not self._route.is_partitioned:
+            self._link.on_bytes(0)
 
-    def wait(self, future: Future[Any], *, patiently: bool = True) -> bool:
-        """Only the network goes on meanwhile, so the others may hear from the center a little early."""
-        began = self._network.now
-        self._network.run(done=future.done)
-        self.lost_seconds += self._network.now - began
-        return True
-
-    def close(self) -> None:
-        pass
+    def _arrive(self, request: Frames, mishap: Mishap | None) -> None:
+        self._held.append((request, mishap))
+        if len(self._held) == 1:
+            self._answer()
 
     def _answer(self) -> None:
         """In order, up to the first request that the center holds back."""
-        network = self._network
-        while self._arrived:
-            if not (answer := [bytes(frame) for frame in network.center.handle(self._arrived[0][0], network.now)]):
-                return network.schedule(network.now + RETRY_SECONDS, self._answer)
-            network.deliver(self._down, answer, partial(self._arrived.popleft()[1], answer))
+        now = self._clock.now()
+        if self._center.is_dead:
+            self._held.clear()
+            return self._break("nothing accepts connections there")
+        if self._center.paused_until > now:
+            return self._clock.call_at(self._center.paused_until, self._answer)
+        while self._held:
+            if not (reply := self._link.server.answer(self._held[0][0])):
+                return self._clock.call_at(now + RETRY_SECONDS, self._answer)
+            request, mishap = self._held.popleft()
+            if mishap == "lost reply":
+                self._carries_requests = False
+                self._break("it hung up")
+            self._carries_replies &= mishap != "silent loss" and not self._route.is_partitioned
+            if self._carries_replies and self.is_open:
+                moved = sum(map(len, [*request[1:], *reply[1:]]))
+                self._deliver(reply, moved, self._cross(self._route.down, reply))
         return None
 
-    def _ask(self, request: m.Request, payload: m.Buffer = b"") -> Any:
-        return m.decode_reply(self._network.center.handle(m.encode(request, payload), self._network.now))[0]
+    def _break(self, cause: str) -> None:
+        if self._carries_replies and not self._route.is_partitioned:
+            self._deliver(LinkDownError(cause), 0, self._clock.now() + self._route.round_trip / 2)
+        self._carries_replies = False
 
+    def _deliver(self, arrival: Frames | LinkDownError, moved: int, at: float) -> None:
+        def arrive() -> None:
+            if self.is_open:
+                self.inbox.append(arrival)
+                if not isinstance(arrival, LinkDownError):
+                    self._link.on_bytes(moved)
+                self._link.on_arrival()
 
-class _VirtualStopwatch(Stopwatch):
-    def __init__(self, client: VirtualClient, counters: Counters) -> None:
-        super().__init__(CPU, counters)
-        self._client = client
-
-    @property
-    def step_seconds(self) -> float:
-        return self._client._step_seconds
-
-    @contextmanager
-    def exchanging(self) -> Iterator[None]:
-        yield
-        self._counters.exchange_seconds += (seconds := ARITHMETIC_SHARE * self._client._network.fastest_step)
-        self._client.lost_seconds += seconds
+        self._last_reply_at = max(self._last_reply_at, at)
+        self._clock.call_at(self._last_reply_at, arrive, self._link.host)

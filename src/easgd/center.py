@@ -25,9 +25,10 @@ from easgd.cli.console import log_to_console
 from easgd.cli.owner import positive
 from easgd.protocol.messages import NAME_PATTERN
 from easgd.protocol.security import Address, Keys
+from easgd.server.keeper import SNAPSHOT_SECONDS
 from easgd.server.members import Limits
 from easgd.server.metrics import serving_metrics
-from easgd.server.service import SNAPSHOT_SECONDS, Service
+from easgd.server.service import Service
 from easgd.server.zmq_front import ZmqFront
 from easgd.util.checks import require
 from easgd.util.logs import log_to_file

@@ -13,7 +13,6 @@ import logging
 import math
 import shutil
 import sys
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -33,7 +32,6 @@ from easgd.core.manifest import split
 from easgd.leasing import template
 from easgd.protocol import messages as m
 from easgd.protocol.connection import Connection
-from easgd.protocol.links import LocalLink
 from easgd.reporting.summary import format_metrics
 from easgd.server import stopped
 from easgd.util.errors import ExchangeError, UsageError
@@ -61,12 +59,8 @@ def download(connection: Connection, best: bool, wait: float) -> Pulled:
             if pulled := _download_once(connection, start, wait):
                 return pulled
         finally:
-            connection.abandon()
-            connection.deadline = time.monotonic() + 2
-            with suppress(ExchangeError):  # the center also drops a pull that has gone quiet
+            with suppress(ExchangeError), connection.within(2.0):  # the center also drops a pull that has gone quiet
                 connection.call(m.PullEnd(start.id))
-            connection.abandon()
-            connection.deadline = math.inf
     raise ExchangeError(f"{connection.link.name} lost track of this pull {TRIES} times; is it restarting?")
 
 
@@ -79,19 +73,19 @@ def _download_once(connection: Connection, start: m.PullStart, wait: float) -> P
     parts = [(m.PullPart(start.id, "center", n), part) for n, part in enumerate(center.split(m.CHUNK_VALUES))]
     parts += [(m.PullPart(start.id, "template", n), part) for n, part in enumerate(files.split(m.CHUNK_VALUES))]
     parts, total = [(request, part) for request, part in parts if len(part)], center.nbytes + files.nbytes
-    ticker, before = Ticker(), connection.link.bytes_moved
+    ticker, before = Ticker(), connection.channel.bytes_moved
     for request, _ in parts[: m.MAX_WINDOW]:
-        connection.send(request)
+        connection.channel.send(request)
     for index, (_, part) in enumerate(parts):
-        while (answer := connection.receive(0.1)) is None:
-            moved = connection.link.bytes_moved - before
+        while (answer := connection.poll()) is None:
+            moved = connection.channel.bytes_moved - before
             ticker.show("Pulling the model", min(1.0, moved / total), moved)
-        if not isinstance(answer[0], m.Chunk) or len(answer[1]) != part.nbytes:
+        if not isinstance(answer.reply, m.Chunk) or len(answer.payload) != part.nbytes:
             return None
-        bytes_of(part)[:] = answer[1]
+        bytes_of(part)[:] = answer.payload
         if index + m.MAX_WINDOW < len(parts):
-            connection.send(parts[index + m.MAX_WINDOW][0])
-        moved = connection.link.bytes_moved - before
+            connection.channel.send(parts[index + m.MAX_WINDOW][0])
+        moved = connection.channel.bytes_moved - before
         ticker.show("Pulling the model", (index + 1) / len(parts), moved)
     return Pulled(offer, center, bytes(bytes_of(files)) if len(files) else b"")
 
@@ -139,10 +133,9 @@ def _files_in(folder: Path) -> list[str]:
 @contextmanager
 def _source(arguments: argparse.Namespace) -> Iterator[Connection]:
     if isinstance(source := owner.center_or_folder(arguments.center, arguments.token_file), Path):
-        center, saved_at = stopped.read_center(source)
-        logger.info("The last snapshot in %s is %s old.", source, timedelta(seconds=round(time.time() - saved_at)))
-        link = LocalLink(lambda frames: center.handle(frames, time.monotonic()))
-        with closing(Connection(link, "easgd.pull", arguments.timeout)) as connection:
+        link, age = stopped.link_to_snapshot(source)
+        logger.info("The last snapshot in %s is %s old.", source, timedelta(seconds=round(age)))
+        with closing(Connection.over(link, "easgd.pull", arguments.timeout)) as connection:
             yield connection
     else:
         with owner.connected(*source, "easgd.pull", arguments.timeout) as connection:

@@ -47,8 +47,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def ask(address: Address, keys: Keys | None, timeout: float) -> dict[str, Any]:
-    with owner.connected(address, keys, "easgd.status", timeout) as connection:
-        connection.deadline = time.monotonic() + timeout
+    with owner.connected(address, keys, "easgd.status", timeout) as connection, connection.within(timeout):
         reply, _ = connection.call(m.StatusRequest())
     if not isinstance(reply, m.Status):
         raise ExchangeError(f"{connection.link.name} gave no status: {reply}")

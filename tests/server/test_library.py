@@ -12,7 +12,7 @@ import torch
 
 import easgd
 from easgd.exchange.counters import Stopwatch
-from easgd.protocol import zmq_link
+from easgd.protocol import channel
 from easgd.protocol.messages import CHUNK_VALUES
 from support.centers import Center, Proxy
 from support.models import backward, flat, follow, mlp, take_steps
@@ -28,8 +28,8 @@ def test_one_worker_follows_the_paper(tmp_path):
 
 @pytest.mark.parametrize("wire", [None, "int8"])
 def test_each_exchange_takes_effect_once_wherever_the_link_is_cut(tmp_path, monkeypatch, wire):
-    monkeypatch.setattr(zmq_link, "SILENCE_SECONDS", 0.5)
-    monkeypatch.setattr(zmq_link, "MAX_SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr(channel, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(channel, "MAX_SILENCE_SECONDS", 1.0)
     center, size = Center(tmp_path, "--absence", 600), 2 * CHUNK_VALUES + 7
     with Proxy(center) as proxy:
         walker = Walker(proxy.address, size, wire=wire)

@@ -10,7 +10,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.faults import simulated
 from easgd.exchange.client.leases import LeaseQueue
 from easgd.protocol import messages as m
 from easgd.server.frozen import FrozenCenter
@@ -341,13 +340,6 @@ def test_a_lease_is_done_only_once_every_fragment_has_followed_it():
     assert leases.needs_exchange() and leases.compose()["done"] == []
     assert leases.confirm(0, 0, leases.cover(0, 0, 2)) and not leases.needs_exchange()
     assert leases.compose()["done"] == [(1, 1, 1, 8)] and leases.compose()["done"] == []
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_simulated_job_ends_on_its_budget_through_mixed_faults(seed):
-    job, faults = simulated.run_job(seed)
-    assert job["status"] == "completed" and job["batches_that_the_center_counts"] == simulated.PLAN.budget
-    assert job["batches_never_trained_on"] == 0 and job["test_loss"] < 0.02 and faults.total() > 40
 
 
 def test_the_center_goes_on_taking_snapshots_after_one_has_failed(tmp_path, monkeypatch, caplog):

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import easgd
+from easgd.protocol import channel, segments
 from easgd.protocol import messages as m
-from easgd.protocol import segments, zmq_link
 from support import runs
 from support.centers import Center, Proxy
 from support.processes import wait_until
@@ -27,7 +27,7 @@ def test_a_message_cut_into_segments_is_put_together_again(payload, size):
 
 
 def test_a_chunk_that_outlasts_every_timeout_is_sent_once_and_its_worker_is_not_lost(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(zmq_link, "SILENCE_SECONDS", 2.0)
+    monkeypatch.setattr(channel, "SILENCE_SECONDS", 2.0)
     center, size = Center(tmp_path, "--lost-after", 2.5, "--absence", 2.5), 40_000
     with Proxy(center, bytes_per_second=8 * size / 3.5) as proxy:
         walker = Walker(proxy.address, size, rule="delayed", timeout=3)

@@ -16,6 +16,7 @@ from easgd.protocol.connection import Connection
 from easgd.protocol.links import LocalLink
 from easgd.protocol.security import Address
 from easgd.server import stopped
+from easgd.server.keeper import Keeper
 from easgd.server.members import Limits, Member
 from easgd.server.service import Service
 from easgd.server.snapshots import Snapshots
@@ -48,7 +49,11 @@ class Pusher:
 
 
 def download(answer):
-    return pull.download(Connection(LocalLink(answer), "the test", 5), best=False, wait=20)
+    return pull.download(Connection.over(LocalLink(answer), "the test", 5), best=False, wait=20)
+
+
+def from_snapshot(folder):
+    return pull.download(Connection.over(stopped.link_to_snapshot(folder)[0], "the test", 5), best=False, wait=20)
 
 
 def copied(frames):
@@ -91,7 +96,7 @@ def test_abandoned_pulls_do_not_hold_the_centers_memory_for_good():
 
 def test_a_snapshot_is_of_one_moment_too(tmp_path, monkeypatch):
     service, save = Service(tmp_path, Limits(), snapshot_seconds=1e6), Snapshots.save
-    monkeypatch.setattr(service, "_change_mark", lambda: 0)
+    monkeypatch.setattr(Keeper, "_is_due", lambda *_: False)
     (pusher := Pusher(service.answer)).push(CHUNKS)
 
     def save_slowly(snapshots, state, chunks):
@@ -99,15 +104,13 @@ def test_a_snapshot_is_of_one_moment_too(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Snapshots, "save", save_slowly)
     service.close()
-    center, _ = stopped.read_center(tmp_path)
-    assert download(lambda frames: center.handle(frames, time.monotonic())).center.unique().tolist() == [1]
+    assert from_snapshot(tmp_path).center.unique().tolist() == [1]
 
 
 def test_a_snapshot_of_the_first_release_gives_its_weights(tmp_path):
     (tmp_path / "snapshots").mkdir()
     old = shutil.copy(TESTS / "fixtures" / "format-1" / "snapshot.pt", tmp_path / "snapshots" / "last.pt")
-    center, _ = stopped.read_center(tmp_path)
-    pull.write(download(lambda frames: center.handle(frames, 0)), False, tmp_path / "model")
+    pull.write(from_snapshot(tmp_path), False, tmp_path / "model")
     torch.testing.assert_close(load_file(tmp_path / "model" / "model.safetensors"), torch.load(old)["center"])
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import easgd
-from easgd.exchange.client.connector import ThreadConnector, new_worker_id
-from easgd.exchange.client.thread import ClientThread
+from easgd.exchange.client.connector import DriverConnector, new_worker_id
+from easgd.exchange.client.driver import ThreadDriver
 from easgd.protocol.links import LocalLink
 from easgd.server.members import Limits
 from easgd.server.service import Service
@@ -38,8 +38,8 @@ def local_center():
         look = share_weights
 
         def open(self, context, offer):
-            client = ClientThread(LocalLink(service.answer), LocalLink(service.answer), new_worker_id(), 60)
-            return ThreadConnector(client).open(context, offer)
+            driver = ThreadDriver(LocalLink(service.answer), LocalLink(service.answer), new_worker_id(), 60)
+            return DriverConnector(driver).open(context, offer)
 
     try:
         yield Connector()

@@ -2,16 +2,17 @@
 
 import argparse
 import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from easgd.cli.launched import running_center
 from easgd.protocol import messages as m
-from easgd.protocol.connection import Connection, OutOfReachError
+from easgd.protocol.channel import OutOfReachError
+from easgd.protocol.connection import Connection
 from easgd.protocol.security import Address, Keys
 from easgd.protocol.zmq_link import ZmqLink
+from easgd.util.clock import wait_until
 from easgd.util.errors import ExchangeError, UsageError
 from easgd.util.ticker import Ticker
 
@@ -43,7 +44,7 @@ def center_or_folder(text: str, token_file: Path | None) -> tuple[Address, Keys 
 
 @contextmanager
 def connected(address: Address, keys: Keys | None, command: str, timeout: float) -> Iterator[Connection]:
-    with closing(Connection(ZmqLink(address, keys), command, timeout)) as connection:
+    with closing(Connection.over(ZmqLink(address, keys), command, timeout)) as connection:
         try:
             yield connection
         except OutOfReachError as error:
@@ -52,12 +53,18 @@ def connected(address: Address, keys: Keys | None, command: str, timeout: float)
 
 def settled(ask: Callable[[], m.Reply], seconds: float, if_late: str) -> m.Reply:
     """Ask until the center has an answer."""
-    deadline, ticker = time.monotonic() + seconds, Ticker()
-    while isinstance(reply := ask(), m.Pending):
-        if time.monotonic() > deadline:
-            raise ExchangeError(f"after {seconds:g} s (--wait), {reply.reason}; {if_late}")
-        ticker.show(f"Waiting, since {reply.reason}")
-        time.sleep(POLL_SECONDS)
+    ticker = Ticker()
+    reply: m.Reply = m.Ok()
+
+    def is_settled() -> bool:
+        nonlocal reply
+        if isinstance(reply := ask(), m.Pending):
+            ticker.show(f"Waiting, since {reply.reason}")
+        return not isinstance(reply, m.Pending)
+
+    wait_until(is_settled, seconds, POLL_SECONDS)
+    if isinstance(reply, m.Pending):
+        raise ExchangeError(f"after {seconds:g} s (--wait), {reply.reason}; {if_late}")
     if isinstance(reply, m.Rejected):
         raise UsageError(reply.reason)
     return reply

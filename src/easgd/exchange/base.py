@@ -14,6 +14,7 @@ from easgd.core.layout import Layout
 from easgd.core.staging import Staging, should_offload
 from easgd.core.wire import Wire
 from easgd.exchange.counters import Counters, Stopwatch
+from easgd.exchange.fragment_state import FragmentState
 from easgd.exchange.island.group import ALONE, Island
 from easgd.exchange.island.stripes import Parts, Stripes
 from easgd.exchange.state import ElasticState
@@ -87,6 +88,7 @@ class ExchangeContext:
         if options.is_streaming and count == "auto":
             count = streaming_fragment_count(layout.size, options.has_server)
         self.fragments = split_into_fragments(layout.size, count, self.island.rank, self.island.size)
+        self.states = [FragmentState() for _ in self.fragments]
         wish = options.offload
         if wish is None:
             wish = should_offload(layout.device, layout.dtype, self.fragments)

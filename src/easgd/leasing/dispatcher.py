@@ -5,7 +5,6 @@ In an island, only the leader has a dispatcher.
 
 import math
 import random
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -19,13 +18,14 @@ import msgspec
 from torch import Tensor
 
 from easgd.exchange.client import transfers
-from easgd.exchange.client.thread import ClientThread
+from easgd.exchange.client.driver import Driver
 from easgd.leasing.cutter import Cut, Cutter
 from easgd.protocol import messages as m
 from easgd.reporting.summary import Summary
 
 LEASE_SECONDS = 1.0
 MAX_LEASE_STEPS = 4096
+POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Fetch:
+class StartDownload:
     """Start fetching that center behind the steps that follow, in place of any that is on its way."""
 
     source: m.Source | None
@@ -64,26 +64,27 @@ class MakeTemplate:
     """Of the job's export, for the center."""
 
 
-Order = Assignment | Fetch | Evaluate | Idle | MakeTemplate
+Action = Assignment | StartDownload | Evaluate | Idle | MakeTemplate
 
 
 class Dispatcher:
     def __init__(
         self,
-        client: ClientThread,
+        driver: Driver,
         plan: m.Plan,
         cutter: Cutter,
         follow: Callable[[m.Plan], None],
         rows: Callable[[int], Tensor],
     ) -> None:
-        self._client, self.session, self._cutter, self._follow, self._rows = (
-            client,
-            client.session,
-            cutter,
-            follow,
-            rows,
-        )
-        self.plan, self.leases = plan, client.session.take_part_in(plan)
+        self.plan = plan
+        self.leases = driver.client.leases
+        self.vitals = driver.client.vitals
+        self._driver = driver
+        self._client = driver.client
+        self._client.news.plan = plan
+        self._cutter = cutter
+        self._follow = follow
+        self._rows = rows
         self.leases.rows_per_step = cutter.rows_per_step
         self._handed_out: deque[Cut] = deque()
         self._owed: tuple[m.EvalTask, int] | None = None
@@ -103,27 +104,27 @@ class Dispatcher:
     @property
     def progress(self) -> float:
         """At the next step that will be handed out."""
-        known = self.session.resume_info()
+        known = self._client.news.resume_info()
         position = max(self._position - self._cutter.rows / self.plan.batch_size, known.trained.batches if known else 0)
         return min(1.0, position / self.plan.budget)
 
     def follow_plan(self) -> None:
         """After joining. The plan changes again if the owner says so, or another worker seeds the center anew."""
-        if (plan := self.session.plan) is not None and plan != self.plan:
+        if (plan := self._client.news.plan) is not None and plan != self.plan:
             self._follow(plan)
             self.plan = plan
 
-    def next_order(self, has_fetched: bool) -> Order | None:
+    def next_action(self, has_fetched: bool) -> Action | None:
         """None when the job has ended, or when no more can come until those handed out are trained."""
-        leases, client = self.leases, self._client
+        leases = self.leases
         while not ((reply := leases.reply) and (reply.summary or reply.closing or reply.retires)):
             self.follow_plan()
-            if reply and reply.wants_template and self._template_session != self.session.number:
-                self._template_session = self.session.number
+            if reply and reply.wants_template and self._template_session != self._client.session.number:
+                self._template_session = self._client.session.number
                 return MakeTemplate()
             if (owed := leases.eval_task()) != self._owed:
                 self._owed = owed
-                return Fetch(owed[0].source if owed else None)
+                return StartDownload(owed[0].source if owed else None)
             if owed and has_fetched:
                 leases.activity = "evaluating"
                 return Evaluate(is_final=owed[0].source == "best")
@@ -134,25 +135,30 @@ class Dispatcher:
                 return self._hand_out()
             if is_exhausted and self._handed_out:
                 break
-            if client.failure:
-                raise client.failure
-            if is_exhausted or not client.is_out_of_reach():
-                self.session.note_alive()
+            if failure := self._client.failure:
+                raise failure
+            if is_exhausted or not self._driver.is_out_of_reach():
+                self.vitals.note_alive()
                 leases.activity = "waiting" if leases.exhausted else leases.activity
                 return Idle(needs_exchange=leases.exhausted and leases.needs_exchange())
             # This training is on top of the job's budget.
-            self._spare = self._spare or count(random.SystemRandom().randrange(self.plan.budget))
+            if self._spare is None:
+                chance = random.Random(f"{self._client.session.worker} {self._position}")
+                self._spare = count(chance.randrange(self.plan.budget))
             self._cutter.add(None, self._rows(next(self._spare) % self.plan.budget))
         return None
 
     def wait_for_news(self) -> None:
-        began = time.monotonic()
         if self.leases.exhausted:
-            time.sleep(0.05)
-        with self.leases.changed:
-            self._client.report_soon()
-            self.leases.changed.wait(0.05)
-        self.session.waited += time.monotonic() - began
+            self._driver.idle(Future(), POLL_SECONDS)
+        next_reply = self.leases.next_reply
+        self._client.heartbeats.report_soon()
+        self._driver.idle(next_reply, POLL_SECONDS)
+
+    def is_done(self, upload: Future[Any]) -> bool:
+        """It waits a moment."""
+        self._driver.pause(upload, 2 * POLL_SECONDS)
+        return upload.done()
 
     def note_trained(self) -> None:
         cut = self._handed_out.popleft()
@@ -163,16 +169,20 @@ class Dispatcher:
         """The export that goes with the final evaluation."""
         assert self._owed
         eval_task, session = self._owed
-        return self._client.submit(partial(transfers.upload, self.session, eval_task.ticket, folder), session)
+        return self._client.transfers.submit(
+            partial(transfers.upload, self._client.session, eval_task.ticket, folder), session
+        )
 
     def upload_template(self, template: bytes) -> None:
-        self._client.submit(partial(transfers.upload_template, self.session, template), self._template_session)
+        self._client.transfers.submit(
+            partial(transfers.upload_template, self._client.session, template), self._template_session
+        )
 
     def answer(self, metrics: dict[str, float]) -> None:
         assert self._owed
         self.leases.answer(*self._owed, metrics)
         self._owed = None
-        self._client.report_soon()
+        self._client.heartbeats.report_soon()
 
     def record(self, figures: dict[str, float]) -> float:
         """Add them to this worker's curves. Returns the samples a second of all workers together, if known."""
@@ -180,24 +190,28 @@ class Dispatcher:
         return self.leases.reply.samples_per_second if self.leases.reply else 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        if (known := self.session.resume_info()) is None:
+        if (known := self._client.news.resume_info()) is None:
             return {}
-        return {"past": msgspec.to_builtins(known), "saved_at": time.time(), "batch_size": self.plan.batch_size}
+        return {
+            "past": msgspec.to_builtins(known),
+            "saved_at": self._driver.clock.wall(),
+            "batch_size": self.plan.batch_size,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        away = state["past"]["seconds_away"] + max(0.0, time.time() - state["saved_at"])
-        self.session.remember(msgspec.convert(state["past"] | {"seconds_away": away}, m.ResumeInfo))
+        away = state["past"]["seconds_away"] + max(0.0, self._driver.clock.wall() - state["saved_at"])
+        self._client.news.remember(msgspec.convert(state["past"] | {"seconds_away": away}, m.ResumeInfo))
 
     def _gather_a_step(self) -> None:
         leases = self.leases
-        steps = max(1, min(MAX_LEASE_STEPS, int(LEASE_SECONDS * self.session.steps_per_second)))
+        steps = max(1, min(MAX_LEASE_STEPS, int(LEASE_SECONDS * self.vitals.steps_per_second)))
         leases.lease_size = math.ceil(steps * leases.rows_per_step / self.plan.batch_size)
         while not self._cutter.has_a_step(self.plan.batch_size) and (batch := leases.take()):
             self.follow_plan()
             self._cutter.add(batch, self._rows(batch.number))
             self._position = max(self._position, batch.position + 1)
         if leases.is_low() and not leases.exhausted:
-            self._client.report_soon()
+            self._client.heartbeats.report_soon()
 
     def _hand_out(self) -> Assignment:
         self._handed_out.append(cut := self._cutter.cut(size := self.plan.batch_size))

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Sampler
 
 from easgd.data.shuffle import LazyShuffle, derive_seed
-from easgd.exchange.client.connector import AddressConnector, ThreadConnector
+from easgd.exchange.client.connector import AddressConnector, DriverConnector
 from easgd.leasing.dispatcher import Assignment
 from easgd.leasing.exports import label_export, save_center
 from easgd.leasing.liveness import reporting_forward_passes
@@ -28,6 +27,7 @@ from easgd.optim.optimizer import ElasticOptimizer
 from easgd.protocol import messages as m
 from easgd.reporting.summary import Summary
 from easgd.util.checks import require
+from easgd.util.clock import Timer
 from easgd.util.errors import ExchangeError, UsageError
 
 logger = logging.getLogger("easgd")
@@ -134,24 +134,27 @@ class ElasticSampler(Sampler[list[int]]):
         self._has_joined = False
         self._followers: dict[int, Follower] = {}
 
-        client = island.lead("joining the job", lambda: connector.dial(self._controls.options.timeout))
-        self.worker_id = island.decide("joining the job", lambda: client.session.worker if client else "")
+        driver = island.lead("joining the job", lambda: connector.dial(self._controls.options.timeout))
+        self.worker_id = island.decide("joining the job", lambda: driver.client.session.worker if driver else "")
         hooks = Hooks(self._follow, self._rows_of, self._judge, self._export_center if self._has_pure_export else None)
-        self._share = JobShare(self._controls, client, self._plan, hooks, step_rows, batches=1)
+        self._share = JobShare(self._controls, driver, self._plan, hooks, step_rows, batches=1)
         self._share.hear_of_evaluations((resume or {}).get("evaluations_from", 0))
         if resume and "past" in resume:
             self._share.load_state_dict(dict(resume))
         try:
             data = f"{rows} rows" if rows else "a stream"
-            self._controls.join(ThreadConnector(client, data, _as_json(must_match or {})))
+            self._controls.join(DriverConnector(driver, data, _as_json(must_match or {}), self._has_pure_export))
         except BaseException:
-            if client:
-                client.close()
+            if driver:
+                driver.close()
             raise
         self._controls.stay_in_job()
         self._share.follow_plan()
         self._has_joined, self._steps_at_joining = True, self._plan.budget
-        self._meter, self._steps, self._steps_at_last_end = Meter(optimizer), 0, -1
+        self._meter = Meter(optimizer, self._share.clock)
+        self._timer = Timer(self._share.clock)
+        self._steps = 0
+        self._steps_at_last_end = -1
         self._busy_at = self._busy_seconds()
         optimizer.register_step_post_hook(self._note_step)
 
@@ -272,7 +275,7 @@ class ElasticSampler(Sampler[list[int]]):
             self._share.record(self._meter.read(self._share.wait_seconds))
 
     def _busy_seconds(self) -> float:
-        return time.perf_counter() - self._share.wait_seconds - self._share.evaluation_seconds
+        return self._timer.seconds - self._share.wait_seconds - self._share.evaluation_seconds
 
     def _follow(self, plan: m.Plan) -> None:
         say_what_differs(self._plan, plan, self._has_joined)

@@ -1,30 +1,29 @@
 """One worker's share of a job: it trains on the rows that it is leased, and runs the evaluations that it is given.
 
-Every rank of an island has one. They all carry out the orders of the leader's dispatcher, and know of the job only
-what came with the last order. So they all take the same steps, at the same learning rate.
+Every rank of an island has one. They all carry out the actions of the leader's dispatcher, and know of the job only
+what came with the last action. So they all take the same steps, at the same learning rate.
 """
 
 import logging
 import tempfile
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from easgd.exchange.client.driver import Driver
 from easgd.exchange.client.exchange import Download
 from easgd.exchange.client.leases import MAX_POINTS
-from easgd.exchange.client.thread import ClientThread
 from easgd.leasing.cutter import Cutter
-from easgd.leasing.dispatcher import Assignment, Dispatcher, Evaluate, Fetch, MakeTemplate
+from easgd.leasing.dispatcher import Assignment, Dispatcher, Evaluate, MakeTemplate, StartDownload
 from easgd.leasing.exports import leave_out_frozen, template_of
 from easgd.optim.controls import Controls
 from easgd.protocol import messages as m
 from easgd.reporting.summary import Summary
+from easgd.util.clock import SYSTEM_CLOCK, Timer
 
 logger = logging.getLogger("easgd")
 
@@ -45,7 +44,7 @@ class Hooks(NamedTuple):
 
 
 class _JobState(NamedTuple):
-    """What comes with each order."""
+    """What comes with each action."""
 
     summary: Summary | None = None
     progress: float = 0.0
@@ -74,18 +73,21 @@ class JobShare:
     """Several steps may be handed out ahead, as a `DataLoader` needs. They must be trained on in that order."""
 
     def __init__(
-        self, controls: Controls, client: ClientThread | None, plan: m.Plan, hooks: Hooks, batch_size: int, batches: int
+        self, controls: Controls, driver: Driver | None, plan: m.Plan, hooks: Hooks, batch_size: int, batches: int
     ) -> None:
         """`plan` holds if this worker is the job's first. A step has that many `batches`, on all ranks together."""
-        self._controls, self._island, self._hooks, self.plan = controls, controls.options.island, hooks, plan
-        self._dispatcher = client and Dispatcher(client, plan, Cutter(batch_size, batches), self._follow, hooks.rows)
-        if client:
-            client.session.offers_template = hooks.export is not None
+        self.plan = plan
+        self.clock = driver.clock if driver else SYSTEM_CLOCK
+        self._controls = controls
+        self._island = controls.options.island
+        self._hooks = hooks
+        self._dispatcher = driver and Dispatcher(driver, plan, Cutter(batch_size, batches), self._follow, hooks.rows)
         self.untrained: deque[Assignment] = deque()
         self.evaluations: deque[m.Evaluation] = deque(maxlen=MAX_POINTS)
         """The job's, for the loop to take, once it has asked to `hear_of_evaluations`."""
         self.ends_job = False
-        self._known, self._shared_plan = _JobState(), plan if self._island.size == 1 else None
+        self._known = _JobState()
+        self._shared_plan = plan if self._island.size == 1 else None
         self._download: Download | None = None
         self._template: bytes | None = None
         self._stop: object = None
@@ -121,30 +123,30 @@ class JobShare:
     def assignments(self, stop: object = None) -> Iterator[Assignment]:
         """It ends with the job, when `stop` turns true, or when no more can come until those handed out are trained."""
         self._stop = stop
-        while order := self._next_order():
-            began = time.perf_counter()
-            if isinstance(order, Assignment):
+        while action := self._next_action():
+            timer = Timer(self.clock)
+            if isinstance(action, Assignment):
                 self._controls.join().restart_if_urgent()  # within the step, it would cost these batches' gradient
-                self.untrained.append(order)
-                yield order
-            elif isinstance(order, Fetch):
+                self.untrained.append(action)
+                yield action
+            elif isinstance(action, StartDownload):
                 if self._download:
                     self._download.drop()
-                self._download = self._controls.download(order.source) if order.source else None
-            elif isinstance(order, Evaluate):
+                self._download = self._controls.download(action.source) if action.source else None
+            elif isinstance(action, Evaluate):
                 try:
-                    self._evaluate(order.is_final)
+                    self._evaluate(action.is_final)
                 except _StoppedError:
                     return
-                self.evaluation_seconds += time.perf_counter() - began
-            elif isinstance(order, MakeTemplate):
+                self.evaluation_seconds += timer.seconds
+            elif isinstance(action, MakeTemplate):
                 self._send_template()
-                self.evaluation_seconds += time.perf_counter() - began
+                self.evaluation_seconds += timer.seconds
             else:
-                if order.needs_exchange:
+                if action.needs_exchange:
                     self._controls.join().exchange_all()
                 self._island.lead("waiting for data", lambda: self._leader().wait_for_news())
-                self.wait_seconds += time.perf_counter() - began
+                self.wait_seconds += timer.seconds
 
     def note_trained(self) -> int:
         """The oldest step that was handed out has ended. Returns its rows."""
@@ -163,12 +165,12 @@ class JobShare:
         if self._stop is not None and any(self._island.poll("evaluating", lambda: bool(self._stop))):
             raise _StoppedError
         if self._dispatcher:
-            self._dispatcher.session.note_alive()
+            self._dispatcher.vitals.note_alive()
 
     def note_held_up(self) -> None:
         """This worker is working towards its next step, and so keeps its rows, as if it waited for its link."""
         if self._dispatcher:
-            self._dispatcher.session.note_alive(waits_for_link=True)
+            self._dispatcher.vitals.note_alive(waits_for_link=True)
 
     def final_center(self) -> Tensor:
         """The one that the job has exported, exactly."""
@@ -187,12 +189,12 @@ class JobShare:
         assert self._dispatcher
         return self._dispatcher
 
-    def _next_order(self) -> Any:
+    def _next_action(self) -> Any:
         stops, ends = zip(*self._island.poll("asking for data", lambda: (bool(self._stop), self.ends_job)), strict=True)
 
         def choose(dispatcher: Dispatcher) -> Any:
             dispatcher.leases.ends_job = any(ends)
-            return None if any(stops) else dispatcher.next_order(bool(self._download and self._download.future.done()))
+            return None if any(stops) else dispatcher.next_action(bool(self._download and self._download.future.done()))
 
         return self._ask("asking for data", choose)
 
@@ -202,7 +204,7 @@ class JobShare:
         def ask() -> tuple[T, _JobState, list[m.Evaluation], m.Plan | None]:
             answer, leases = question(dispatcher := self._leader()), dispatcher.leases
             saved = dispatcher.state_dict() if self._island.size > 1 else None
-            with leases.changed:  # an evaluation that came twice would count against early stopping's patience
+            with leases.lock:  # an evaluation that came twice would count against early stopping's patience
                 evaluations = [leases.evaluations.popleft() for _ in range(len(leases.evaluations))]
                 known = _JobState(
                     dispatcher.summary, dispatcher.progress, leases.evaluations_from, saved, dispatcher.retires
@@ -245,7 +247,7 @@ class JobShare:
             metrics = self._hooks.evaluate(center, folder := Path(name))
             leave_out_frozen(folder, self._controls.layout, center, self._island)
             uploads = [self._dispatcher.upload(folder)] if self._dispatcher else []
-            while self._island.decide("exporting", lambda: bool(wait(uploads, timeout=0.1).not_done)):
+            while self._island.decide("exporting", lambda: not self._leader().is_done(uploads[0])):
                 self.beat()
             self._island.lead("exporting", lambda: uploads[0].result())
         return metrics

@@ -23,12 +23,12 @@ class DelayedStepper(Stepper):
         assert isinstance(context.options.coupling, DelayedCoupling)
         self._coupling = context.options.coupling
         self._pool = self.staging.pool(self.layout.dtype, self.staging.state_device)
-        self._preparing: dict[Fragment, _Once] = {}
-        self._skipped: set[Fragment] = set()
-        saved, self.state.delayed = self.state.delayed, DelayedState()
-        named, self.state.named = {kind: runs for kind, runs in self.state.named.items() if kind in vars(saved)}, {}
-        self._sent_before = set(context.fragments if saved.snapshots or saved.trails or named else ())
+        saved = self.state.delayed
+        named = {kind: runs for kind, runs in self.state.named.items() if kind in vars(saved)}
+        self.state.delayed = DelayedState()
+        self.state.named = {}
         for fragment in context.fragments:
+            context.states[fragment.index].was_sent = bool(saved.snapshots or saved.trails or named)
             self._load(fragment, saved, named)
 
     def restart(self, reason: Restart) -> None:
@@ -36,8 +36,8 @@ class DelayedStepper(Stepper):
         super().restart(reason)
 
     def settle(self) -> None:
-        for prepare in self._preparing.values():
-            prepare()
+        for own in self.context.states:
+            own.finish_preparing()
         super().settle()
 
     def exchange_all(self, last: bool = False) -> None:
@@ -61,11 +61,12 @@ class DelayedStepper(Stepper):
                     self._pull(fragment, center, collected)
 
     def _forget_pulls(self) -> None:
-        for prepare in self._preparing.values():
-            prepare()
+        for own in self.context.states:
+            own.finish_preparing()
+            own.was_sent = False
         for snapshot in self.state.delayed.snapshots.values():
             self._pool.give(snapshot)
-        self.state.delayed, self._preparing, self._sent_before = DelayedState(), {}, set()
+        self.state.delayed = DelayedState()
 
     def _step(self, local_step: Callable[[], Any]) -> Any:
         loss = local_step()
@@ -86,7 +87,7 @@ class DelayedStepper(Stepper):
     def _exchange(self, fragment: Fragment, *, last: bool, leaving: bool) -> None:
         with self._exchanging():
             if (collected := self._collect(fragment, last)) is None:
-                self._skipped.add(fragment)
+                self.context.states[fragment.index].has_missed_turn = True
                 return self._advance()
             with self._center_on_device(fragment) as center:
                 self._pull(fragment, center, collected)
@@ -100,8 +101,7 @@ class DelayedStepper(Stepper):
 
     def _pull(self, fragment: Fragment, center: OffsetVector, collected: Round) -> None:
         """x -= alpha (snapshot - center), if this fragment is owed a pull."""
-        if prepare := self._preparing.pop(fragment, None):
-            prepare()
+        self.context.states[fragment.index].finish_preparing()
         if (snapshot := self.state.delayed.snapshots.pop(fragment.start, None)) is None:
             return
         del self.state.delayed.pull_at[fragment.start]
@@ -138,7 +138,7 @@ class DelayedStepper(Stepper):
             # Only the copy and the leads need live tensors. On a CPU the rest is slow, so it runs in the background,
             # unless it has an island's collectives in it.
             if staged.is_cpu and not (last or leads or self.island.size > 1):
-                update.prepare = self._preparing[fragment] = _Once(prepare)
+                update.prepare = self.context.states[fragment.index].prepare = _Once(prepare)
             else:
                 prepare()
         if last:
@@ -152,9 +152,10 @@ class DelayedStepper(Stepper):
         trails = self.state.delayed.trails
         # After a skipped exchange or a new join, the gap holds several periods' progress. Momentum on top of that would
         # overshoot, and so would momentum on the last update, which no later one corrects.
-        is_unusual = fragment in self._sent_before and (fragment in self._skipped or not collected.holds_last_gap)
-        self._sent_before.add(fragment)
-        self._skipped.discard(fragment)
+        own = self.context.states[fragment.index]
+        is_unusual = own.was_sent and (own.has_missed_turn or not collected.holds_last_gap)
+        own.was_sent = True
+        own.has_missed_turn = False
         if last or is_unusual or not self._has_momentum(fragment):
             trails.pop(fragment.start, None)
             return None, False

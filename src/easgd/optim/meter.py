@@ -1,6 +1,5 @@
 """One worker's figures over the steps since they were last read."""
 
-import time
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from easgd.optim.optimizer import ElasticOptimizer
+from easgd.util.clock import SYSTEM_CLOCK, Clock, Timer
 
 
 class Meter:
@@ -17,8 +17,9 @@ class Meter:
     _samples: int
     _seconds: float
 
-    def __init__(self, optimizer: ElasticOptimizer) -> None:
+    def __init__(self, optimizer: ElasticOptimizer, clock: Clock = SYSTEM_CLOCK) -> None:
         self._optimizer = optimizer
+        self._timer = Timer(clock)
         self._restart(job_wait_seconds=0.0)
 
     def add_step(self, samples: int, seconds: float) -> None:
@@ -32,15 +33,17 @@ class Meter:
 
     def read(self, job_wait_seconds: float) -> dict[str, float]:
         """`job_wait_seconds` is all the time so far that the job has kept this worker waiting between steps."""
-        before, stats, began = self._stats, self._optimizer.stats(), time.perf_counter()
+        before = self._stats
+        stats = self._optimizer.stats()
+        began = self._timer.seconds
         means = {f"worker/{name}": float(torch.stack(values).float().mean()) for name, values in self._figures.items()}
-        now = time.perf_counter()
+        now = self._timer.seconds
         exchanging, waiting = stats.exchange_seconds - before.exchange_seconds, stats.wait_seconds - before.wait_seconds
         computing = max(0.0, self._seconds + now - began - exchanging - waiting)
         figures = means | {
             "worker/distance_from_center": stats.distance,
             "worker/learning_rate": float(self._learning_rate),
-            "speed/samples_per_second": self._samples / (now - self._began),
+            "speed/samples_per_second": self._samples / now if now else 0.0,
             "speed/bytes_sent": stats.bytes_sent,
             "speed/tau": stats.tau,
             "ms_per_step/computing": 1e3 * computing / self.steps,
@@ -55,4 +58,4 @@ class Meter:
         self.steps, self._samples, self._seconds = 0, 0, 0.0
         self._job_wait_seconds = job_wait_seconds
         self._stats = self._optimizer.stats()
-        self._began = time.perf_counter()
+        self._timer.restart()

@@ -30,9 +30,15 @@ class Stepper(ABC):
     """An optimizer from its first step until it finishes."""
 
     def __init__(self, context: ExchangeContext, exchange: Exchange, local: LocalStep) -> None:
-        self.context, self.exchange, self.local, self.schedule = context, exchange, local, context.schedule
-        self.layout, self.state, self.staging = context.layout, context.state, context.staging
-        self.island, self.stripes = context.island, context.stripes
+        self.context = context
+        self.exchange = exchange
+        self.local = local
+        self.schedule = context.schedule
+        self.layout = context.layout
+        self.state = context.state
+        self.staging = context.staging
+        self.island = context.island
+        self.stripes = context.stripes
         self._watch = WeightWatch(self.layout)
         has_replicas = self.island.size > 1 and not self.layout.is_sharded
         self._replicas = ReplicaCheck(self.island, self._watch.sample) if has_replicas else None
@@ -120,6 +126,8 @@ class Stepper(ABC):
             self.layout.check()
             self._watch.renew()
         collected = self.exchange.collect(fragment, last=last)
+        if collected:
+            self.context.states[fragment.index].note("collect")
         if collected and collected.restart:
             self.restart(collected.restart)
         return collected
@@ -183,6 +191,9 @@ class Stepper(ABC):
         return leads if any(lead is not None for lead in leads) else []
 
     def _send(self, update: Update, collected: Round, leaving: bool) -> None:
+        own = self.context.states[update.fragment.index]
+        own.note("send")
+        own.sent_at = self.state.step
         self.exchange.send(update, leaving=leaving)
         self.context.counters.exchanges += update.fragment is self.context.fragments[-1]
         self.context.counters.rates = collected.rates

@@ -5,11 +5,13 @@ import statistics
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, cast
 
 from easgd.core.fragments import Fragment
 from easgd.exchange.base import Exchange, ExchangeContext, Round, StreamingExchange, Update
 from easgd.exchange.collective.streaming import StreamingAllReduce
+from easgd.exchange.fragment_state import Phase
 from easgd.optim.delayed import DelayedStepper
 from easgd.optim.local import LocalStep
 from easgd.rules.pacing import FlowControl, Throttle
@@ -31,13 +33,14 @@ class StreamingStepper(DelayedStepper):
         self._flow = FlowControl(count, codec.wire if codec else None)
         self._read_clocks()
         self._throttle = Throttle(count, self._spent_seconds)
-        self._in_flight: deque[Fragment] = deque()
-        self._sent_at = {fragment: self._last_turn(fragment) for fragment in context.fragments}
-        self._effort = Effort([min(at, self.schedule.tau) for at in self._sent_at.values()])
+        for fragment, own in zip(context.fragments, context.states, strict=True):
+            own.sent_at = self._last_turn(fragment)
+            if fragment.start in self.state.delayed.pull_at:
+                own.note("arrive")
+        self._effort = Effort([min(own.sent_at, self.schedule.tau) for own in context.states])
         self._periods: deque[int] = deque(maxlen=5)
         self._report_at, self._reported, self._has_warned = FIRST_REPORT_PERIODS * count, ("", 0.0, 0), False
         self._wire = self.exchange.wish = self._flow.wire
-        self._loaded_pulls = [f for f in context.fragments if f.start in self.state.delayed.pull_at]
 
     def _read_clocks(self) -> None:
         """An island goes by its leader's."""
@@ -77,8 +80,14 @@ class StreamingStepper(DelayedStepper):
         self._watch.note_own_move()
 
     def _wait_for_all(self) -> None:
-        while self._in_flight:
-            self._collect_and_pull(self._in_flight.popleft())
+        for fragment in self._in_phase(Phase.IN_FLIGHT):
+            self.context.states[fragment.index].note("arrive")  # no step waits for it, so it tells nothing of the link
+            self._collect_and_pull(fragment)
+
+    def _in_phase(self, phase: Phase) -> list[Fragment]:
+        """In the order in which they were sent."""
+        states = self.context.states
+        return [self.context.fragments[index] for index in self.schedule.in_turn() if states[index].phase is phase]
 
     def _step(self, local_step: Callable[[], Any]) -> Any:
         def step_and_pull() -> Any:
@@ -104,41 +113,42 @@ class StreamingStepper(DelayedStepper):
 
     def _may_send(self) -> bool:
         self._read_clocks()
-        return self._throttle.allows(self._spent_seconds) and self._flow.has_room(len(self._in_flight))
+        return self._throttle.allows(self._spent_seconds) and self._flow.has_room(len(self._in_phase(Phase.IN_FLIGHT)))
 
     def _pull_what_is_back(self, step: int) -> None:
         """With a fixed delay it only notes their arrival."""
-        back, self._loaded_pulls = self._loaded_pulls, []
         seconds = self._step_seconds
-        while self._in_flight and self.exchange.is_back(self._in_flight[0]):
-            back.append(fragment := self._in_flight.popleft())
+        for fragment in takewhile(self.exchange.is_back, self._in_phase(Phase.IN_FLIGHT)):
+            own = self.context.states[fragment.index]
+            own.note("arrive")
             held = self.exchange.held_seconds(fragment) / seconds if seconds else 0.0
-            self._flow.note_back(self._sent_at[fragment], step, held)
+            self._flow.note_back(own.sent_at, step, held)
         self.exchange.wish = self._flow.wire
         if self.context.options.follows_link:  # with a fixed period, holding a fragment back could hold up a step
             self.exchange.patience = self._flow.patience * seconds
-        for fragment in back if self._coupling.delay is None else ():
+        for fragment in self._in_phase(Phase.BACK) if self._coupling.delay is None else ():
             self._collect_and_pull(fragment)
 
     def _collect(self, fragment: Fragment, last: bool) -> Round | None:
-        if (collected := super()._collect(fragment, last)) is None or self._coupling.alpha:
+        own = self.context.states[fragment.index]
+        is_late = own.phase is Phase.IN_FLIGHT
+        collected = super()._collect(fragment, last)
+        if collected and is_late:  # it has been waited for, and counts as having taken twice as long
+            self._flow.note_back(own.sent_at, 2 * self.state.step - own.sent_at)
+        if collected is None or self._coupling.alpha:
             return collected
         delay = self._flow.delay if self._coupling.delay is None else self._coupling.delay
         return replace(collected, rates=replace(collected.rates, alpha=alpha_for(delay)))
 
     def _send(self, update: Update, collected: Round, leaving: bool) -> None:
-        fragment, step = update.fragment, self.state.step
-        steps, self._sent_at[fragment] = step - self._sent_at[fragment], step
+        fragment = update.fragment
+        steps = self.state.step - self.context.states[fragment.index].sent_at
         follows_link = self.context.options.follows_link
         update.work = self._effort.note_update(fragment.index, steps, self._step_seconds, follows_link)
         update.lead_steps = self._effort.lead_steps
         super()._send(update, collected, leaving)
-        if fragment in self._in_flight:  # its turn came first, and it has been waited for
-            self._in_flight.remove(fragment)
-            self._flow.note_back(step - steps, step + steps)
-        self._in_flight.append(fragment)
         self._wire = update.codec.wire if update.codec else "float32"
-        if fragment.index == 0 and steps and self._effort.sent > len(self._sent_at):
+        if fragment.index == 0 and steps and self._effort.sent > len(self.context.fragments):
             self._periods.append(steps)
             self.state.pace.tau = statistics.median_low(self._periods)
             if self.island.is_leader:
@@ -153,7 +163,8 @@ class StreamingStepper(DelayedStepper):
     def _send_zeros(self) -> None:
         """All ranks must go through the last rounds together, so this one does, as a worker that has done nothing."""
         self._forget_pulls()
-        self._sent_at = dict.fromkeys(self._sent_at, self.state.step)
+        for own in self.context.states:
+            own.sent_at = self.state.step
         self._effort.forget()
         with self.layout.holding(self.exchange.saved_center()):
             self.exchange_all(last=True)

@@ -1,107 +1,73 @@
-"""Requests over a link that may fail. Every request is safe to repeat, so those without a reply are sent again."""
+"""A channel on a link: it carries the channel's requests out, and brings it the replies and the time."""
 
 import math
-import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from easgd.protocol import messages as m
+from easgd.protocol.channel import Channel, Response
 from easgd.protocol.links import Link, LinkDownError
-from easgd.util.errors import ExchangeError
-
-RETRY_SECONDS = 0.2
-
-
-class OutOfReachError(ExchangeError):
-    pass
+from easgd.util.clock import SYSTEM_CLOCK, Clock
 
 
 class Connection:
-    """Used by one thread. Others may read its attributes, and bring its `deadline` forward."""
+    """Used by one thread."""
 
-    def __init__(
-        self,
-        link: Link,
-        sender: str,
-        timeout: float,
-        on_outage: Callable[[LinkDownError | None], None] = lambda _: None,
-    ) -> None:
-        """`on_outage` is given the cause when the link goes down, and None when it is back."""
-        self.link, self._sender, self._timeout, self._on_outage = link, sender, timeout, on_outage
-        self.deadline = math.inf
-        """After this, nothing is waited for."""
-        self.bytes_sent = 0
-        self._unanswered: deque[m.Frames] = deque()
-        self._on_their_way = 0
-        self._down_since: float | None = None
+    def __init__(self, link: Link, channel: Channel, clock: Clock = SYSTEM_CLOCK) -> None:
+        self.link = link
+        self.channel = channel
+        self.clock = clock
+        link.on_bytes = lambda count: channel.note_bytes(count, clock.now())
 
-    @property
-    def is_down(self) -> bool:
-        return self._down_since is not None
+    @classmethod
+    def over(cls, link: Link, sender: str, timeout: float, clock: Clock = SYSTEM_CLOCK) -> "Connection":
+        """For a caller that waits for its replies itself."""
+        return cls(link, Channel(link.name, sender, timeout), clock)
 
-    def send(self, request: m.Request, payload: m.Buffer = b"") -> None:
-        self._unanswered.append(m.encode(request, payload))
-        if not self.is_down:
-            try:
-                self._send_the_rest()
-            except LinkDownError as error:
-                self._note_failure(error)
+    def flush(self) -> None:
+        if self.channel.take_hang_up():
+            self.link.reset()
+        try:
+            while frames := self.channel.take_outgoing(self.clock.now()):
+                self.link.send(frames)
+        except LinkDownError as error:
+            self.channel.note_failure(error, self.clock.now())
 
-    def receive(self, seconds: float) -> tuple[m.AnyReply, m.Buffer] | None:
+    def receive(self, seconds: float) -> Response | None:
         """The reply to the oldest request without one, or None if it takes longer."""
         try:
-            self._send_the_rest()
-            if (frames := self.link.receive(seconds)) is None:
-                if time.monotonic() > self.deadline:
-                    raise LinkDownError("no reply")
-                return None
-            reply, payload = m.decode_reply(frames)
+            if (frames := self.link.receive(seconds)) is not None:
+                return self.channel.note_reply(frames)
         except LinkDownError as error:
-            self._note_failure(error)
-            return None
-        except m.ProtocolError as error:
-            raise ExchangeError(f"cannot talk to {self.link.name}: {error}") from None
-        self._unanswered.popleft()
-        self._on_their_way -= 1
-        if self.is_down:
-            self._down_since = None
-            self._on_outage(None)
-        if isinstance(reply, m.Refused):
-            raise ExchangeError(f"{self.link.name} refused {self._sender}: {reply.reason}")
-        return reply, payload
+            self.channel.note_failure(error, self.clock.now())
+        else:
+            self.channel.note_no_reply(self.clock.now())
+        return None
+
+    def poll(self, seconds: float = 0.1) -> Response | None:
+        """Send what is due, and wait that long for a reply."""
+        self.flush()
+        if self.channel.expects_reply:
+            return self.receive(seconds)
+        self.clock.sleep(seconds)
+        return None
 
     def call(self, request: m.Request) -> tuple[m.AnyReply, m.Buffer]:
-        self.send(request)
-        while (answer := self.receive(0.1)) is None:
+        self.channel.send(request)
+        while (response := self.poll()) is None:
             pass
-        return answer
+        return response.reply, response.payload
 
-    def abandon(self) -> None:
-        """Give up the requests without a reply."""
-        if self._unanswered:
-            self.link.reset()
-        self._unanswered.clear()
-        self._on_their_way = 0
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """Earlier requests are abandoned, and those in the block are given up after that long."""
+        self.channel.abandon()
+        self.channel.deadline = self.clock.now() + seconds
+        try:
+            yield
+        finally:
+            self.channel.abandon()
+            self.channel.deadline = math.inf
 
     def close(self) -> None:
         self.link.close()
-
-    def _send_the_rest(self) -> None:
-        while self._on_their_way < len(self._unanswered):
-            self.link.send(request := self._unanswered[self._on_their_way])
-            self._on_their_way += 1
-            self.bytes_sent += sum(map(len, request))
-
-    def _note_failure(self, error: LinkDownError) -> None:
-        self._on_their_way, now = 0, time.monotonic()
-        # From the first failure, not the last reply: this process may itself have been frozen in between.
-        began = now if self._down_since is None else self._down_since
-        if now > min(began + self._timeout, self.deadline):
-            raise OutOfReachError(
-                f"{self.link.name} has been out of reach for {now - began:.0f} s ({error}). "
-                "Check that it is running, and that this machine can reach its port."
-            ) from error
-        was_down, self._down_since = self.is_down, began
-        if not was_down:
-            self._on_outage(error)
-        time.sleep(RETRY_SECONDS)

@@ -52,7 +52,7 @@ def _move(
 class GlooLink(LocalLink):
     """To the center in rank 0, one request at a time. Gloo cannot reconnect: `torchrun` restarts the job instead."""
 
-    name, bytes_moved = "the center in rank 0", 0
+    name = "the center in rank 0"
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__(self._ask)

@@ -1,6 +1,5 @@
 """What carries a worker's requests to the center, and the link to a center in the same process."""
 
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
@@ -16,10 +15,8 @@ class Link(Protocol):
     """Used by one thread. Its methods raise LinkDownError, or ExchangeError when no retry can help."""
 
     name: str
-    moved_at: float
-    """When bytes last came from the center, by `time.monotonic`."""
-    bytes_moved: int
-    """The payloads that are known to have crossed, in either direction. Only a link between machines counts them."""
+    on_bytes: Callable[[int], None]
+    """The link calls it whenever it hears from the center, with the payload that has crossed since the last call."""
 
     def send(self, request: Frames) -> None: ...
 
@@ -27,7 +24,7 @@ class Link(Protocol):
         """The reply to the oldest request without one, or None if it takes longer."""
 
     def reset(self) -> None:
-        """Give up the requests without a reply."""
+        """Hang up. The next request dials again."""
 
     def close(self) -> None: ...
 
@@ -35,10 +32,11 @@ class Link(Protocol):
 class LocalLink:
     """To a center in this process."""
 
-    name, bytes_moved = "the center", 0
+    name = "the center"
 
     def __init__(self, answer: Callable[[Frames], Frames]) -> None:
-        self._answer, self.moved_at = answer, 0.0
+        self.on_bytes: Callable[[int], None] = lambda count: None
+        self._answer = answer
         self._replies: deque[Frames] = deque()
 
     def send(self, request: Frames) -> None:
@@ -55,4 +53,5 @@ class LocalLink:
         pass
 
     def _note_bytes(self) -> None:
-        self.moved_at = time.monotonic()
+        """Only a link between machines counts them."""
+        self.on_bytes(0)

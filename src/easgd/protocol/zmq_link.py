@@ -3,6 +3,7 @@
 import socket
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -15,9 +16,7 @@ from easgd.protocol.messages import MAX_REQUESTS, MAX_SEALED_BYTES, Frames
 from easgd.protocol.security import TOKEN_HELP, Address, Keys
 from easgd.util.errors import ExchangeError
 
-SILENCE_SECONDS = 10.0
-"""A connection on which no byte has come for this long, while a reply is due, is given up and dialled again."""
-MAX_SILENCE_SECONDS = 80.0
+PROBE_SECONDS = 10.0
 SEGMENT_SECONDS = 0.25
 MIN_SEGMENT_BYTES = 2**12
 _HANDSHAKE_FAILED = (
@@ -41,15 +40,15 @@ class _SegmentSize:
 class ZmqLink:
     """Each socket lives for one TCP connection. So replies come in order, and none outlives a retry.
 
-    A link is judged by its bytes, and never by how long a whole message takes; see `segments`.
+    A large payload goes in `segments`, so that its bytes are seen to move.
     """
 
     def __init__(self, address: Address, keys: Keys | None) -> None:
-        self.name, self.moved_at = f"the center at {address}", 0.0
-        self.bytes_moved = 0
-        self._address, self._keys = address, keys
+        self.name = f"the center at {address}"
+        self.on_bytes: Callable[[int], None] = lambda count: None
+        self._address = address
+        self._keys = keys
         self._sockets: tuple[zmq.Socket[bytes], zmq.Socket[bytes]] | None = None
-        self._silence_seconds = SILENCE_SECONDS
         self._has_worked = False
         self._failed_handshakes = 0
         self._awaited: deque[tuple[float, int]] = deque()
@@ -69,27 +68,21 @@ class ZmqLink:
 
     def receive(self, seconds: float) -> Frames | None:
         assert self._sockets is not None
-        (dealer, monitor), until = self._sockets, time.monotonic() + seconds
+        dealer, monitor = self._sockets
+        until = time.monotonic() + seconds
         while ready := zmq.select([dealer, monitor], [], [], max(0.0, until - time.monotonic()))[0]:
             if dealer not in ready:
                 self._fail(monitor)
             first, *rest = (frame.buffer for frame in dealer.recv_multipart(copy=False))
-            self.moved_at, self._has_worked = time.monotonic(), True
+            self._has_worked = True
             # The center acknowledges each message, in order, with one that has no payload or with the reply.
             is_answer = first != segments.SEGMENT or not rest
-            self.bytes_moved += sum(map(len, rest)) + (
-                self._unacknowledged.popleft() if is_answer and self._unacknowledged else 0
-            )
+            acknowledged = self._unacknowledged.popleft() if is_answer and self._unacknowledged else 0
+            self.on_bytes(sum(map(len, rest)) + acknowledged)
             if first != segments.SEGMENT:
                 return self._note_reply(self._reply.complete([first, *rest]))
             for segment in rest:
                 self._reply.add(segment)
-        if time.monotonic() - max(self.moved_at, self._awaited[0][0]) > self._silence_seconds:
-            silence = self._silence_seconds
-            # The link may be slower than its segments allow for, so the next try is more patient.
-            self._silence_seconds = min(2 * silence, MAX_SILENCE_SECONDS)
-            self.reset()
-            raise LinkDownError(f"no reply for {silence:.0f} s")
         return None
 
     def reset(self) -> None:
@@ -107,9 +100,9 @@ class ZmqLink:
     def _note_reply(self, reply: Frames) -> Frames:
         sent_at, sent = self._awaited.popleft()
         # From the sending, because a reply that arrived together with the one before would seem to have taken no time.
-        self._up.note(sent, self.moved_at - sent_at)
-        self._down.note(sum(map(len, reply[1:])), self.moved_at - sent_at)
-        self._silence_seconds = max(SILENCE_SECONDS, 0.9 * self._silence_seconds)
+        seconds = time.monotonic() - sent_at
+        self._up.note(sent, seconds)
+        self._down.note(sum(map(len, reply[1:])), seconds)
         return reply
 
     def _dial(self) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
@@ -142,7 +135,7 @@ class ZmqLink:
     def _why_handshakes_fail(self) -> str | None:
         """A center that rejects a key just hangs up, as does a proxy with nothing behind it. Its greeting tells."""
         try:
-            with socket.create_connection((self._address.host, self._address.port), SILENCE_SECONDS) as probe:
+            with socket.create_connection((self._address.host, self._address.port), PROBE_SECONDS) as probe:
                 probe.sendall(_GREETING)
                 greeting = probe.makefile("rb").read(32)
         except OSError:

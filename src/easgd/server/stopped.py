@@ -1,6 +1,5 @@
 """Answering an owner's requests from a center's folder, with no center running."""
 
-import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -8,13 +7,18 @@ from typing import Any
 from filelock import Timeout
 
 from easgd.protocol import messages as m
+from easgd.protocol.links import Link, LocalLink
 from easgd.server.center import Center
 from easgd.server.members import Limits
 from easgd.server.records import FolderRecords
 from easgd.server.snapshots import Snapshots
 from easgd.server.steering import Changes
+from easgd.util.clock import SYSTEM_CLOCK
 from easgd.util.errors import UsageError
 from easgd.util.files import lock_folder
+
+NOW = 0.0
+"""No time passes for a center that is not running."""
 
 
 class _HeldRecords(FolderRecords):
@@ -30,12 +34,11 @@ class _HeldRecords(FolderRecords):
             super().note_change(*self._change)
 
 
-def read_center(folder: Path) -> tuple[Center, float]:
-    """As in its last snapshot, with the time of that. It changes nothing in the folder, whose center may be running."""
+def link_to_snapshot(folder: Path) -> tuple[Link, float]:
+    """To the center of the last snapshot, with that snapshot's age. It changes nothing, as a center may be running."""
     state = _newest_state(folder)
-    center = Center(Limits(), FolderRecords(folder), time.monotonic(), time.time)
-    center.load_state_dict(state, time.monotonic(), resumes=False)
-    return center, state["saved_at"]
+    center = _center_from(state, FolderRecords(folder))
+    return LocalLink(lambda frames: center.handle(frames, NOW)), SYSTEM_CLOCK.wall() - state["saved_at"]
 
 
 def carry_out(folder: Path, order: m.Order) -> m.Reply:
@@ -49,18 +52,24 @@ def carry_out(folder: Path, order: m.Order) -> m.Reply:
     with ExitStack() as cleanup:
         cleanup.callback(lock.release)
         records = cleanup.enter_context(closing(_HeldRecords(folder)))
-        state, center = _newest_state(folder), Center(Limits(), records, now := time.monotonic(), time.time)
-        center.load_state_dict(state, now, resumes=False)
-        if isinstance(reply := center.orders.answer(order, center.job, now), m.Rejected):
+        center = _center_from(_newest_state(folder), records)
+        if isinstance(reply := center.orders.answer(order, center.job, NOW), m.Rejected):
             return reply
-        changed, snapshots = center.state_dict(now), Snapshots(folder / "snapshots")
+        changed = center.state_dict(NOW)
+        snapshots = Snapshots(folder / "snapshots")
         assert changed and center.job
-        # The time of the old snapshot tells the next center for how long there was none.
-        if not snapshots.save(changed | {"saved_at": state["saved_at"]}):
+        if not snapshots.save(changed):
             raise OSError(f"the order could not be saved: {snapshots.error}")
         records.release()
         center.job.saved_edits = center.job.edits
-        return center.orders.answer(order, center.job, now)
+        return center.orders.answer(order, center.job, NOW)
+
+
+def _center_from(state: dict[str, Any], records: FolderRecords) -> Center:
+    """Its date stays that of the snapshot, which tells the next center for how long there was none."""
+    center = Center(Limits(), records, NOW, lambda: state["saved_at"])
+    center.load_state_dict(state, NOW, resumes=False)
+    return center
 
 
 def _require_snapshots(folder: Path) -> None:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from filelock import FileLock
 
 from easgd.exchange.client.connector import dial, identity_of, new_worker_id
-from easgd.exchange.client.thread import ClientThread
+from easgd.exchange.client.driver import ThreadDriver
 from easgd.exchange.collective.group import RankGroup
 from easgd.protocol.gloo import GlooLink
 from easgd.protocol.links import LocalLink
@@ -37,7 +37,7 @@ GOODBYE_SECONDS = 12.0
 
 def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progress) -> int:
     exchange, place = worker.config.exchange, worker.place
-    groups, client = pair_groups(ranks, place.leaders[1:]), None
+    groups, driver = pair_groups(ranks, place.leaders[1:]), None
     service: Service | None = None
 
     def answer(frames: Frames) -> Frames:
@@ -46,10 +46,10 @@ def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progres
 
     if place.is_leader:
         transfers, beats = map(GlooLink, groups[ranks.rank]) if ranks.rank else (LocalLink(answer), LocalLink(answer))
-        client = ClientThread(transfers, beats, worker.name, exchange.timeout)
+        driver = ThreadDriver(transfers, beats, worker.name, exchange.timeout)
     checkpoints = folder / "checkpoints" / (worker.name if place.worker else "")
     job = on_every_rank(
-        ranks, "reading checkpoints", lambda: LeasedJob(worker, client, checkpoints, progress, place.worker == 0)
+        ranks, "reading checkpoints", lambda: LeasedJob(worker, driver, checkpoints, progress, place.worker == 0)
     )
     if ranks.rank == 0:
         service = Service(
@@ -74,8 +74,8 @@ def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progres
         if place.worker == 0 and summary and summary.succeeded:
             job.export_whole(folder / "model")
     finally:
-        if client:
-            client.close()
+        if driver:
+            driver.close()
         if service:
             service.ask_workers_to_stop()
             everyone_left = front.wait_for_goodbyes(GOODBYE_SECONDS)
@@ -106,16 +106,16 @@ def run_dialling(worker: Worker, folder: Path, progress: Progress) -> int:
         own = folder / "workers" / worker.name
         log_to_file(own / "logs" / ("worker.log" if place.is_leader else f"rank-{place.ranks.rank}.log"))
         worker.config.log_kept_defaults()
-        client = dial(address, keys, worker.name, exchange.timeout) if place.is_leader else None
-        if client:
-            cleanup.callback(client.close)
-        job = LeasedJob(worker, client, own / "checkpoints", progress)
-        if client:
+        driver = dial(address, keys, worker.name, exchange.timeout) if place.is_leader else None
+        if driver:
+            cleanup.callback(driver.close)
+        job = LeasedJob(worker, driver, own / "checkpoints", progress)
+        if driver:
             write_text(own / "config.yaml", worker.config.to_yaml())
             devices = (
                 f"{place.ranks.size} x {worker.device.type} under {place.kind}" if place.kind else worker.device.type
             )
-            logger.info("%s (%s, in %s) is joining %s", worker.name, devices, own, client.name)
+            logger.info("%s (%s, in %s) is joining %s", worker.name, devices, own, driver.client.center)
         job.join()
         stop = StopRequest()
         steps_before = worker.counts.steps

@@ -8,6 +8,7 @@ from easgd.core.wire import Wire
 from easgd.exchange.client.session import Session
 from easgd.exchange.client.store import Store
 from easgd.exchange.client.transfers import Call, Target, chunks, load
+from easgd.exchange.fragment_state import Traffic
 from easgd.protocol import messages as m
 from easgd.protocol.mirror import Answer
 from easgd.protocol.reference import read_description
@@ -17,12 +18,11 @@ from easgd.util.memory import bytes_of, digest
 class CenterCopy:
     """Each fragment as it was last fetched: exactly, or by `protocol/reference.py` if the store has a codec."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, traffic: list[Traffic]) -> None:
         self._store = store
+        self._traffic = traffic
         self._generations: dict[tuple[int, int], int] = {}
         """Of each chunk's reference or mirror, by session and offset."""
-        self.travelled = dict.fromkeys(store.fragments, 0.0)
-        """For each fragment, at least as much as this copy has moved since the exchange last set this to zero."""
         self._last_seen: dict[int, tuple[int, float]] = {}
         """For each chunk, the session of its last fetch, and how far that session's center had travelled."""
 
@@ -35,7 +35,8 @@ class CenterCopy:
     def fetch(self, session: Session, fragment: Fragment, exact: bool = False) -> Iterator[Call]:
         wire = self._store.codec.wire if self._store.codec and not exact else None
         for span in chunks(len(fragment)):
-            start, size = fragment.start + span.start, span.stop - span.start
+            start = fragment.start + span.start
+            size = span.stop - span.start
             key = session.number, start
             known = self._generations[key] = 0 if exact else self._generations.get(key, 0)
             store = (
@@ -58,9 +59,9 @@ class CenterCopy:
         before = None if last_session == session else self._store.read(fragment, span)
         store(reply, payload)
         if before is not None:
-            self.travelled[fragment] += float(before.sub_(self._store.read(fragment, span)).norm())
+            self._traffic[fragment.index].travelled += float(before.sub_(self._store.read(fragment, span)).norm())
         elif span.start == 0:
-            self.travelled[fragment] += reply.travelled - then
+            self._traffic[fragment.index].travelled += reply.travelled - then
         self._last_seen[fragment.start + span.start] = session, reply.travelled
 
     def _apply(self, fragment: Fragment, span: slice, reply: m.Chunk, payload: m.Buffer) -> None:
@@ -69,7 +70,9 @@ class CenterCopy:
     def _follow_reference(
         self, fragment: Fragment, span: slice, key: tuple[int, int], reply: m.Chunk, payload: m.Buffer
     ) -> None:
-        store, size, known = self._store, span.stop - span.start, self._generations[key]
+        store = self._store
+        size = span.stop - span.start
+        known = self._generations[key]
         assert store.codec
         answer, offset = read_description(store.codec, size, store.dtype.itemsize, known, reply.generation, payload)
         store.apply(fragment, span, answer, offset)
@@ -79,19 +82,20 @@ class CenterCopy:
 class MirroredCopy(CenterCopy):
     """A copy that follows the center by encoded steps; see `protocol/mirror.py`."""
 
-    def __init__(self, store: Store, wire: Wire, may_start_rounded: bool) -> None:
-        super().__init__(store)
+    def __init__(self, store: Store, traffic: list[Traffic], wire: Wire, may_start_rounded: bool) -> None:
+        super().__init__(store, traffic)
         self._may_start_rounded = may_start_rounded
-        self.wires = dict.fromkeys(store.fragments, wire)
-        """Of each fragment's next fetch."""
+        for own in traffic:
+            own.wire = wire
         self.patience = 0.0
 
     def fetch(self, session: Session, fragment: Fragment, exact: bool = False) -> Iterator[Call]:
         for span in chunks(len(fragment)):
-            start, size = fragment.start + span.start, span.stop - span.start
+            start = fragment.start + span.start
+            size = span.stop - span.start
             generation = self._generations.get((session.number, start), 0)
             self._generations[session.number, start] = generation + 1
-            wire = None if exact else self.wires[fragment]
+            wire = None if exact else self._traffic[fragment.index].wire
             if wire and not generation:
                 # A worker that takes these weights has no gap, and the steps that follow correct both alike. One that
                 # keeps its own would mistake the rounding for its progress, and send that to the center.
@@ -110,7 +114,8 @@ class MirroredCopy(CenterCopy):
             into[at + span.start : at + span.stop] = values
 
         for span in chunks(len(fragment)):
-            start, size = fragment.start + span.start, span.stop - span.start
+            start = fragment.start + span.start
+            size = span.stop - span.start
             generation = self._generations.get((session.number, start), 0)
             request = m.Follow(session.sender, start, size, generation, "int8", peek_at=source)
             yield Call(request, b"", size, m.Chunk, partial(receive, span))

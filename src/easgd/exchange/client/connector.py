@@ -17,11 +17,12 @@ from easgd.core.fingerprint import Fingerprint
 from easgd.core.layout import Layout, some_values
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, ExchangeOptions
+from easgd.exchange.client.driver import Driver, ThreadDriver
 from easgd.exchange.client.exchange import ServerExchange
 from easgd.exchange.client.island import IslandExchange
 from easgd.exchange.client.store import LocalStore, Store
 from easgd.exchange.client.streaming import StreamingServerExchange
-from easgd.exchange.client.thread import ClientThread, OtherOrderError
+from easgd.exchange.client.transfer_lane import OtherOrderError
 from easgd.exchange.client.transfers import chunks, exact_values
 from easgd.protocol import messages as m
 from easgd.protocol.connection import Connection
@@ -74,17 +75,25 @@ def identity_of(
         raise UsageError(f"a name or setting is too long for the center, or is not printable: {error}") from None
 
 
-def dial(address: Address, keys: Keys | None, worker: str, timeout: float) -> ClientThread:
-    return ClientThread(ZmqLink(address, keys), ZmqLink(address, keys), worker, timeout)
+def dial(address: Address, keys: Keys | None, worker: str, timeout: float) -> Driver:
+    return ThreadDriver(ZmqLink(address, keys), ZmqLink(address, keys), worker, timeout)
 
 
-class ThreadConnector:
-    """`data` and `settings` are a trainer's, which all its workers must share. Only a leader has a `client`."""
+class DriverConnector:
+    """Through a client that exists already. In an island, only the leader has a `driver`."""
 
     def __init__(
-        self, client: ClientThread | None, data: str | None = None, settings: Mapping[str, str] | None = None
+        self,
+        driver: Driver | None,
+        data: str | None = None,
+        settings: Mapping[str, str] | None = None,
+        offers_template: bool = False,
     ) -> None:
-        self._client, self._data, self._settings = client, data, settings
+        """`data` and `settings` are a job's, which all its workers must share."""
+        self._driver = driver
+        self._data = data
+        self._settings = settings
+        self._offers_template = offers_template
 
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """A worker takes the center's weights when it joins."""
@@ -94,11 +103,13 @@ class ThreadConnector:
 
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[AnyExchange, bool]:
         center = context.empty(context.stripes.size, CPU)
+        if self._driver:
+            context.stopwatch = self._driver.stopwatch(context.layout.device, context.counters)
 
         def build(own: LocalStore, store: Store) -> ServerExchange:
-            assert self._client
+            assert self._driver
             kind = StreamingServerExchange if context.options.is_streaming else ServerExchange
-            return kind(context, self._client, own, store)
+            return kind(context, self._driver, own, store)
 
         def join() -> tuple[AnyExchange, bool]:
             identity = identity_of(
@@ -111,7 +122,7 @@ class ThreadConnector:
             )
             own = LocalStore.of(context, offer(center))
             exchange = IslandExchange(context, own, partial(build, own)) if context.island.size > 1 else build(own, own)
-            return exchange, exchange.join(identity)
+            return exchange, exchange.join(identity, self._offers_template)
 
         try:
             return join()
@@ -124,10 +135,11 @@ class AddressConnector:
     """It holds no key and no socket, so that an optimizer can be copied or pickled."""
 
     def __init__(self, address: str, worker_id: str | None) -> None:
-        self._address, self._worker_id = Address.parse(address), worker_id
+        self._address = Address.parse(address)
+        self._worker_id = worker_id
         check_worker_id("worker_id", worker_id)
 
-    def dial(self, timeout: float) -> ClientThread:
+    def dial(self, timeout: float) -> Driver:
         return dial(self._address, Keys.find(), self._worker_id or new_worker_id(), timeout)
 
     def share_weights(self, tensors: Mapping[str, Tensor]) -> None:
@@ -156,7 +168,7 @@ class AddressConnector:
             ticker = Ticker()
             for span in chunks(layout.size):
                 if connection:
-                    ticker.show("Fetching the center", span.start / layout.size, connection.link.bytes_moved)
+                    ticker.show("Fetching the center", span.start / layout.size, connection.channel.bytes_moved)
                 reply, payload = island.decide(doing, partial(ask, m.Look(span.start)))
                 if not isinstance(reply, m.Chunk):
                     return None
@@ -164,24 +176,24 @@ class AddressConnector:
         return center
 
     def _connect(self, timeout: float) -> Connection:
-        return Connection(ZmqLink(self._address, Keys.find()), "this worker", timeout)
+        return Connection.over(ZmqLink(self._address, Keys.find()), "this worker", timeout)
 
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[AnyExchange, bool]:
         weights = (tensor for _, tensor in sorted(context.layout.named.items()) if tensor.requires_grad)
         first_weights = None if context.state.center else digest_all(map(some_values, weights))
-        client = context.island.lead("joining the center", lambda: self.dial(context.options.timeout))
+        driver = context.island.lead("joining the center", lambda: self.dial(context.options.timeout))
         try:
-            exchange, restart = ThreadConnector(client).open(context, offer)
+            exchange, restart = DriverConnector(driver).open(context, offer)
         except BaseException:
-            if client:
-                client.close()
+            if driver:
+                driver.close()
             raise
         here = [weights for other, (address, weights) in _joined.items() if address == self._address and other.is_open]
-        if client and first_weights and any(weights not in (None, first_weights) for weights in here):
+        if driver and first_weights and any(weights not in (None, first_weights) for weights in here):
             logger.warning(
                 "A second model in this process has joined %s, with other weights than the first. If it is another "
                 "network of the same shape, it needs a center of its own: this one averages the two.",
-                client.name,
+                driver.client.center,
             )
         _joined[exchange] = self._address, first_weights
         return exchange, restart

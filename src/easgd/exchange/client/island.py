@@ -17,7 +17,7 @@ from easgd.exchange.client.exchange import Download, ServerExchange
 from easgd.exchange.client.island_store import IslandDownload, IslandStore, StripeServer
 from easgd.exchange.client.store import LocalStore, Store
 from easgd.exchange.client.streaming import StreamingServerExchange
-from easgd.exchange.client.thread import OtherOrderError
+from easgd.exchange.client.transfer_lane import OtherOrderError
 from easgd.protocol import messages as m
 from easgd.rules.pacing import WIRES
 
@@ -38,10 +38,10 @@ class IslandExchange:
         self._leader: Any = self._island.lead("joining the center", lambda: build(self._spread_store))
         self._island.relay.answer_with(self._server)  # only now has an earlier exchange surely ended
 
-    def join(self, identity: m.Identity) -> bool:
+    def join(self, identity: m.Identity, offers_template: bool) -> bool:
         def join(leader: ServerExchange) -> bool | list[str]:
             try:
-                return leader.join(identity)
+                return leader.join(identity, offers_template)
             except OtherOrderError as error:
                 return error.names
 

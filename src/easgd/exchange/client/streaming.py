@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 
 from easgd.core.codec import Codec
 from easgd.core.fragments import Fragment
 from easgd.core.wire import BITS, Wire
 from easgd.exchange.base import ExchangeContext, Update
 from easgd.exchange.client.center_copy import MirroredCopy
+from easgd.exchange.client.driver import Driver
 from easgd.exchange.client.exchange import ServerExchange
 from easgd.exchange.client.store import LocalStore, Store
-from easgd.exchange.client.thread import ClientThread
 from easgd.exchange.client.transfers import Call, Delivery, Target
+from easgd.exchange.fragment_state import Traffic
 from easgd.protocol import messages as m
 from easgd.rules.elastic import Rates
 from easgd.rules.pacing import WIRES
@@ -23,24 +25,22 @@ QUICK_SECONDS = 2.0
 class StreamingServerExchange(ServerExchange):
     _copy: MirroredCopy
 
-    def __init__(self, context: ExchangeContext, client: ClientThread, own: LocalStore, store: Store) -> None:
+    def __init__(self, context: ExchangeContext, driver: Driver, own: LocalStore, store: Store) -> None:
         self.wish: Wire = context.options.codec.wire if context.options.codec else WIRES[0]
-        super().__init__(context, client, own, store)
+        super().__init__(context, driver, own, store)
         self.share = self.momentum = self.patience = 0.0
         self._is_last_round = self._is_last_exact = False
-        self._exact_seconds: dict[Fragment, float] = {}
-        """For each fragment, how long its last fetch would have taken in float32."""
 
     def _new_copy(self) -> MirroredCopy:
         self._codec = Codec(self.wish)
-        return MirroredCopy(self._store, self.wish, may_start_rounded=BITS[self.wish] <= 8)
+        return MirroredCopy(self._store, self._traffic, self.wish, may_start_rounded=BITS[self.wish] <= 8)
 
     def is_back(self, fragment: Fragment) -> bool:
         fetch = self._start_fetch(fragment)
         if not fetch.done() or fetch.exception():  # a failure is raised after the step
             return False
         if (delivery := fetch.result()) and delivery.session != self._session.number:
-            self._tracks[fragment].fetch = None
+            self._traffic[fragment.index].fetch = None
             return self.is_back(fragment)
         return True
 
@@ -49,13 +49,14 @@ class StreamingServerExchange(ServerExchange):
         return float(delivery.first_reply.held) if delivery else 0.0
 
     def begin_last_round(self, fragment: Fragment) -> bool:
-        self._is_last_round, self._is_last_exact = True, self._is_quick()
+        self._is_last_round = True
+        self._is_last_exact = self._is_quick()
         return True
 
     def new_update(self, fragment: Fragment) -> Update:
         fine: Wire = "float32" if self._is_last_exact else "int8"
         self._codec = Codec(max(fine, self.wish, key=BITS.__getitem__) if self._is_last_round else self.wish)
-        self._copy.wires[fragment] = self._codec.wire
+        self._traffic[fragment.index].wire = self._codec.wire
         return super().new_update(fragment)
 
     def send(self, update: Update, *, leaving: bool = False) -> None:
@@ -70,25 +71,26 @@ class StreamingServerExchange(ServerExchange):
         """It covers whole fragments. The best center is exported, and so always comes exactly."""
         if source == "best" or self._is_quick():
             return super().download(source, start, into)
-        copy, session = self._copy, self._session
-        fragments = [fragment for fragment in self._tracks if start <= fragment.start < start + len(into)]
+        peek = partial(self._copy.peek, self._session, source)
+        fragments = [fragment for fragment in self._context.fragments if start <= fragment.start < start + len(into)]
 
         def calls() -> Iterator[Call]:
             for fragment in fragments:
-                yield from copy.peek(session, source, fragment, into, fragment.start - start)
+                yield from peek(fragment, into, fragment.start - start)
 
-        return self._client.submit(calls)
+        return self._submit(calls)
 
     def _download_spans(self) -> list[slice]:
-        return [fragment.span for fragment in self._tracks]
+        return [fragment.span for fragment in self._context.fragments]
 
-    def _rates(self, fragment: Fragment, last: bool) -> Rates:
-        track = self._tracks[fragment]
-        assert track.fetched is not None
-        reply = track.fetched.last_reply
+    def _rates(self, traffic: Traffic, last: bool) -> Rates:
+        assert traffic.fetched is not None
+        delivery = traffic.fetched.delivery
+        reply = delivery.last_reply
         if reply.is_step and reply.wire:
-            self._exact_seconds[fragment] = track.fetched.busy_seconds * 32 / BITS[reply.wire]
-        self.share, self.momentum = reply.share, reply.momentum
+            traffic.exact_seconds = delivery.busy_seconds * 32 / BITS[reply.wire]
+        self.share = reply.share
+        self.momentum = reply.momentum
         return self._context.options.coupling.rates(reply.workers)
 
     def _weight(self, update: Update, rates: Rates) -> tuple[float, m.Work]:
@@ -100,5 +102,5 @@ class StreamingServerExchange(ServerExchange):
         self._fetch(self._context.fragments, patiently=True, exact=self._is_last_exact)
 
     def _is_quick(self) -> bool:
-        measured = self._exact_seconds.values()
-        return sum(measured) * len(self._tracks) <= QUICK_SECONDS * len(measured)
+        measured = [traffic.exact_seconds for traffic in self._traffic if traffic.exact_seconds is not None]
+        return sum(measured) * len(self._traffic) <= QUICK_SECONDS * len(measured)

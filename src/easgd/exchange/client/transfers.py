@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from easgd.core.codec import Codec
 from easgd.core.fragments import tiles
 from easgd.core.wire import BITS, Wire
+from easgd.exchange.base import Update
 from easgd.exchange.client.session import Session
 from easgd.protocol import messages as m
 from easgd.util.errors import UsageError
@@ -71,25 +71,32 @@ def load(values: int, wire: Wire | None) -> int:
     return values * BITS[wire] // 16 if wire and BITS[wire] < 8 else values
 
 
-def push(
-    session: Session,
-    start: int,
-    size: int,
-    payload_of: Callable[[slice], m.Buffer],
-    codec: Codec | None,
-    rate: float,
-    distance: float,
-    version: int,
-    work: m.Work | None = None,
-) -> Iterator[Call]:
-    """Of a gap of `size` values. `payload_of` gives a span's bytes, encoded if there is a codec."""
-    for span in chunks(size):
-        values, wire = span.stop - span.start, codec.wire if codec else None
-        sequence, offset = session.next_push(), start + span.start
-        request = m.Push(
-            session.sender, sequence, offset, rate, version, distance, wire, values, work, span.stop < size
-        )
-        yield Call(request, payload_of(span), load(values, wire))
+@dataclass(frozen=True)
+class Push:
+    update: Update
+    payload_of: Callable[[slice], m.Buffer]
+    """A span's bytes, encoded if the update has a codec."""
+    rate: float
+    work: m.Work | None
+    fetched_version: int
+
+    def calls(self, session: Session, distance: float) -> Iterator[Call]:
+        fragment = self.update.fragment
+        wire = self.update.codec.wire if self.update.codec else None
+        for span in chunks(len(fragment)):
+            request = m.Push(
+                session.sender,
+                session.next_push(),
+                fragment.start + span.start,
+                self.rate,
+                self.fetched_version,
+                distance,
+                wire,
+                size=span.stop - span.start,
+                work=self.work,
+                continues=span.stop < len(fragment),
+            )
+            yield Call(request, self.payload_of(span), load(request.size, wire))
 
 
 def download(session: Session, source: m.Source, start: int, into: Target) -> Iterator[Call]:
@@ -111,7 +118,8 @@ def _store_exact(into: Target, span: slice, reply: m.Chunk, payload: m.Buffer) -
 
 def upload(session: Session, ticket: int, folder: Path) -> Iterator[Call]:
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    sent, total = 0, max(1, sum(path.stat().st_size for path in paths))
+    sent = 0
+    total = max(1, sum(path.stat().st_size for path in paths))
     for path in paths:
         name = path.relative_to(folder).as_posix()
         if not re.fullmatch(m.FILE_PATTERN, name):

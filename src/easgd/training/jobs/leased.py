@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-import time
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -12,8 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from easgd.exchange.client.connector import ThreadConnector
-from easgd.exchange.client.thread import ClientThread
+from easgd.exchange.client.connector import DriverConnector
+from easgd.exchange.client.driver import Driver
 from easgd.leasing.dispatcher import Assignment
 from easgd.leasing.exports import has_frozen_weights
 from easgd.leasing.share import Hooks, JobShare, say_what_differs
@@ -25,6 +24,7 @@ from easgd.training.jobs.plan import JOB_SETTINGS, proposed_plan
 from easgd.training.loop import train
 from easgd.training.progress import Progress
 from easgd.training.worker import Worker
+from easgd.util.clock import Timer
 from easgd.util.errors import DivergedError, ExchangeError
 from easgd.util.files import atomic_folder
 from easgd.util.signals import StopRequest
@@ -48,12 +48,15 @@ def local_settings(worker: Worker) -> dict[str, str]:
 
 class LeasedJob:
     def __init__(
-        self, worker: Worker, client: ClientThread | None, checkpoints: Path, progress: Progress, is_host: bool = False
+        self, worker: Worker, driver: Driver | None, checkpoints: Path, progress: Progress, is_host: bool = False
     ) -> None:
-        self._worker, self._client, self._progress, self._is_host = worker, client, progress, is_host
+        self._worker = worker
+        self._driver = driver
+        self._progress = progress
+        self._is_host = is_host
         config, on_its_own = worker.config, replace(worker.place, worker=0, leaders=(0,))
         self._checkpoints = Checkpoints(checkpoints, worker.place.ranks, config.checkpoint.keep, on_its_own)
-        connector = ThreadConnector(client, worker.task.fingerprint(), job_settings(worker))
+        connector = DriverConnector(driver, worker.task.fingerprint(), job_settings(worker), offers_template=True)
         worker.couple(server=connector, timeout=config.exchange.timeout)
         worker.controls.compare(local_settings(worker), only=True)
         self._island = worker.controls.options.island
@@ -67,12 +70,13 @@ class LeasedJob:
             logger.info("%s resumes at its step %d", worker.name, worker.counts.steps)
         hooks, sizes = Hooks(self._follow, worker.stream.rows, self._evaluate, self._export), config.train
         self._share = JobShare(
-            worker.controls, client, proposed_plan(worker), hooks, sizes.batch_size, worker.batches_per_step
+            worker.controls, driver, proposed_plan(worker), hooks, sizes.batch_size, worker.batches_per_step
         )
         worker.states.register("membership", self._share)
         if membership:
             self._share.load_state_dict(membership)
-        self._saved_at, self._has_joined = time.monotonic(), False
+        self._since_saving = Timer()
+        self._has_joined = False
 
     @property
     def has_retired(self) -> bool:
@@ -102,9 +106,9 @@ class LeasedJob:
         if summary := self._share.summary:
             self._save(is_final=True)
             return summary
-        if self._client and not self.has_retired:  # after a signal, there is little time
-            self._client.give_up_after(LEAVE_SECONDS)
-        if self._island.decide("leaving", lambda: self._client and self._client.is_responsive()):
+        if self._driver and not self.has_retired:  # after a signal, there is little time
+            self._driver.give_up_after(LEAVE_SECONDS)
+        if self._island.decide("leaving", lambda: self._driver and self._driver.is_responsive()):
             with suppress(ExchangeError, DivergedError):
                 self._worker.optimizer.finish()
         self._save()
@@ -130,7 +134,7 @@ class LeasedJob:
 
     def _is_checkpoint_due(self) -> bool:
         every = self._worker.config.checkpoint
-        overdue = every.every_seconds and time.monotonic() - self._saved_at > every.every_seconds
+        overdue = every.every_seconds and self._since_saving.seconds > every.every_seconds
         return bool(overdue or (every.every_steps and self._worker.counts.steps % every.every_steps == 0))
 
     def record(self, figures: dict[str, float]) -> float:
@@ -158,5 +162,5 @@ class LeasedJob:
 
     def _save(self, is_final: bool = False) -> bool:
         """It holds this worker's copy of the center. The last one beside a hosted center holds the center itself."""
-        self._saved_at = time.monotonic()
+        self._since_saving.restart()
         return self._checkpoints.save(self._worker.state_dict(fetch_center=is_final and self._is_host))
