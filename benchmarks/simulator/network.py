@@ -45,10 +45,13 @@ class Pipe:
     carried: int = 0
     free_at: float = 0.0
 
-    def carry(self, frames: Frames, now: float) -> float:
-        """Returns when their last byte has left."""
+    def carry(self, frames: Frames, now: float, is_light: bool) -> float:
+        """Returns when their last byte has left. TCP shares a link, so a light connection does not queue."""
         self.carried += (size := sum(map(len, frames)))
-        self.free_at = max(now, self.free_at) + (PACKET_OVERHEAD * size + FRAMING_BYTES) / self.bytes_per_second
+        seconds = (PACKET_OVERHEAD * size + FRAMING_BYTES) / self.bytes_per_second
+        if is_light:
+            return now + seconds
+        self.free_at = max(now, self.free_at) + seconds
         return self.free_at
 
 
@@ -71,7 +74,8 @@ class VirtualLink:
 
     name = "the center"
 
-    def __init__(self, clock: Scheduler, host: Host, route: Route, server: Server) -> None:
+    def __init__(self, clock: Scheduler, host: Host, route: Route, server: Server, is_light: bool) -> None:
+        self.is_light = is_light
         self.on_bytes: Callable[[int], None] = lambda count: None
         self.on_arrival: Callable[[], None] = lambda: None
         self.clock = clock
@@ -137,7 +141,7 @@ class _Socket:
     def _cross(self, pipe: Pipe, frames: Frames) -> float:
         """Returns when they arrive. The worker sees bytes move meanwhile, whichever way they go."""
         now = self._clock.now()
-        seconds = pipe.carry(frames, now) - now
+        seconds = pipe.carry(frames, now, self._link.is_light) - now
         for segment in range(1, math.ceil(seconds / SEGMENT_SECONDS)):
             self._clock.call_at(now + segment * SEGMENT_SECONDS, self._note_segment, self._link.host)
         return now + seconds + self._route.round_trip / 2

@@ -40,9 +40,9 @@ class World:
         """What an optimizer takes as its `server`."""
         return VirtualConnector(self, worker, route or Route())
 
-    def link(self, route: Route) -> VirtualLink:
+    def link(self, route: Route, is_light: bool = False) -> VirtualLink:
         """From the machine of the program that is running."""
-        return VirtualLink(self.clock, self.clock.host, route, self.center)
+        return VirtualLink(self.clock, self.clock.host, route, self.center, is_light)
 
     def __enter__(self) -> Self:
         return self
@@ -70,7 +70,7 @@ class VirtualDriver(Driver):
     clock: Scheduler
 
     def __init__(self, world: World, route: Route, worker: str, timeout: float) -> None:
-        links = world.link(route), world.link(route)
+        links = world.link(route), world.link(route, is_light=True)
         super().__init__(*links, worker, timeout, world.clock)
         self._host = world.clock.host
         self._arithmetic_seconds = world.arithmetic_seconds

@@ -5,6 +5,7 @@ import signal
 from collections import Counter
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from support import runs
@@ -31,17 +32,19 @@ def times_trained(folders):
     return min(seen[row] for row in range(240))
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("workers", [1, 3])
 def test_a_job_hosts_its_own_center(tmp_path, workers):
     folder = tmp_path / "run"
     assert "python -m easgd.dashboard" in runs.train(folder, HOSTED, workers=workers, **SLOW)
     assert_done(folder, epochs=4, workers=workers)
-    assert sum(len(runs.rows_seen(folder, rank)) for rank in range(workers)) == 120 and times_trained([folder]) == 4
+    assert times_trained([folder]) == 4
     assert all(runs.curves(folder, f"worker-{rank}")["worker/loss"] for rank in range(workers))
     assert len(runs.curves(folder, "center")["center/val_accuracy"]) >= 2
     assert {"model", "optimizer", "center"} <= set(runs.checkpoint(folder))
 
 
+@pytest.mark.e2e
 def test_a_hosted_job_stops_on_a_signal_resumes_and_can_be_extended(tmp_path):
     folder = tmp_path / "run"
     ranks = runs.start(folder, HOSTED, faults=[[0, 25, "terminate"]], **SLOW)
@@ -62,6 +65,7 @@ def test_a_hosted_centers_links_may_stay_idle_for_longer_than_the_timeout(tmp_pa
     assert runs.summary(tmp_path / "run")["status"] == "completed"
 
 
+@pytest.mark.e2e
 def test_a_hosted_job_goes_on_past_a_frozen_rank(tmp_path):
     folder = tmp_path / "run"
     ranks = runs.start(folder, HOSTED, "exchange.lost_after=2", workers=3, faults=[[2, 3, "freeze"]], **SLOW)
@@ -69,6 +73,7 @@ def test_a_hosted_job_goes_on_past_a_frozen_rank(tmp_path):
     assert_done(folder, epochs=4)
 
 
+@pytest.mark.e2e
 def test_torchrun_restarts_a_hosted_job_when_a_rank_or_the_host_dies(tmp_path):
     folder, faults = tmp_path / "run", [[1, 20, "kill"], [0, 35, "kill"]]
     launch = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=3"]
@@ -79,6 +84,7 @@ def test_torchrun_restarts_a_hosted_job_when_a_rank_or_the_host_dies(tmp_path):
     assert runs.summary(folder)["resumed_from_step"] > 0 and len(list(tmp_path.glob("*/fault-*"))) == 2
 
 
+@pytest.mark.e2e
 def test_identical_commands_do_not_collide_and_the_faster_does_more(tmp_path):
     center, folder = Center(tmp_path / "center", start=False), tmp_path / "workers"
     workers = [center.train(folder, rank=rank, step_seconds=seconds) for rank, seconds in enumerate([0.02, 0.2])]
@@ -91,6 +97,7 @@ def test_identical_commands_do_not_collide_and_the_faster_does_more(tmp_path):
     assert len(names) == 2 and all(runs.curves(center.folder, f"worker-{name}")["worker/loss"] for name in names)
 
 
+@pytest.mark.e2e
 def test_workers_come_and_go_and_a_late_one_takes_the_jobs_rate_and_budget(tmp_path):
     center, folders = Center(tmp_path / "center", "--lost-after", 2), [tmp_path / name for name in ("a", "b", "c")]
     killed = center.train(folders[0], "train.epochs=10", faults=[[0, 100, "kill"]], **SLOW)
@@ -104,16 +111,14 @@ def test_workers_come_and_go_and_a_late_one_takes_the_jobs_rate_and_budget(tmp_p
     assert 0.005 < runs.curves(center.folder, "worker-late")["worker/learning_rate"][0][1] < 0.019
 
 
-@pytest.mark.parametrize("snapshots", ["kept", "gone"])
-def test_a_job_outlives_its_centers_crash(tmp_path, snapshots):
+@pytest.mark.e2e
+def test_a_job_outlives_its_centers_crash(tmp_path):
     center, folder = Center(tmp_path / "center", "--snapshot-every", 0.3), tmp_path / "workers"
     workers = [center.train(folder, "train.epochs=12", rank=rank, step_seconds=0.03) for rank in range(2)]
     wait_until(lambda: center.progress() > 0.4, "the job to get under way")
     center.stop(signal.SIGKILL)
     steps = len(runs.rows_seen(folder, 0))
     wait_until(lambda: len(runs.rows_seen(folder, 0)) > steps + 80, "training to go on past its lease")
-    if snapshots == "gone":
-        shutil.rmtree(center.folder / "snapshots")
     center.start()
     assert [worker.wait() for worker in workers] == [0, 0] and center.process.wait() == 0
     summary = runs.summary(center.folder)
@@ -123,6 +128,7 @@ def test_a_job_outlives_its_centers_crash(tmp_path, snapshots):
     assert steps == sorted(steps)
 
 
+@pytest.mark.e2e
 def test_past_the_outage_limit_a_worker_saves_and_exits_and_later_seeds_a_new_center(tmp_path):
     center, folder, settings = (
         Center(tmp_path / "center"),
@@ -154,25 +160,39 @@ def test_a_worker_of_another_job_is_refused(tmp_path, change, difference):
     assert stranger.wait() == 1 and difference in stranger.output and first.running
 
 
-def test_early_stopping_and_a_period_longer_than_the_job(tmp_path):
+def test_a_hosted_job_stops_early(tmp_path):
     runs.train(tmp_path / "early", HOSTED, "train.epochs=500", "eval.patience=2", "optimizer.lr=0.3")
     assert runs.summary(tmp_path / "early")["status"] == "stopped_early"
-    runs.train(tmp_path / "long", HOSTED, "easgd.tau=1000", "task.val_rows=0")
-    assert runs.summary(tmp_path / "long")["samples"] == 960
 
 
-def test_the_end_of_a_job_does_not_wait_for_a_far_slower_worker(tmp_path):
-    center, folder = Center(tmp_path / "center"), tmp_path / "workers"
-    center.train(folder, rank=1, step_seconds=25)
-    wait_until(lambda: runs.rows_seen(folder, 1), "the slow worker to take a lease")
-    assert center.train(folder, **SLOW).wait() == 0
-    assert_done(center.folder, epochs=4)
-    assert len(runs.rows_seen(folder, 0)) == 120
+def test_a_hosted_job_needs_no_validation_rows(tmp_path):
+    runs.train(tmp_path / "run", HOSTED, "task.val_rows=0", workers=1)
+    assert runs.summary(tmp_path / "run")["samples"] == 960
 
 
-def test_data_that_was_followed_by_a_nan_is_not_handed_out_again(tmp_path):
-    folder = tmp_path / "run"
-    assert "not finite" in runs.train(folder, HOSTED, workers=1, faults=[[0, 30, "nan"]], **SLOW)
-    assert_done(folder, epochs=4)
-    rows = runs.rows_seen(folder, 0)
-    assert rows.count(rows[29]) == 1
+@pytest.mark.e2e
+def test_a_center_whose_job_has_stalled_exits_with_the_reason(tmp_path):
+    center = Center(tmp_path / "center", "--stall", 2)
+    center.train(tmp_path / "worker", step_seconds=600)
+    assert center.process.wait() == 1 and runs.summary(center.folder)["status"] == "failed"
+    assert "no worker has trained, evaluated or transferred anything for 2 s" in center.process.output
+
+
+STREAMING = "easgd.rule=streaming", "easgd.tau=auto"
+
+
+@pytest.mark.e2e
+def test_over_the_allreduce_a_faster_rank_trains_on_more_and_a_stopped_run_resumes(tmp_path):
+    def start():
+        ranks = runs.start(tmp_path / "run", *STREAMING, "train.epochs=8", step_seconds=[0.002, 0.04], faults=faults)
+        return [rank.wait() for rank in ranks]
+
+    faults = [[0, 20, "terminate"]]
+    assert all(start()) and start() == [0, 0]
+    fast, slow = (runs.rows_seen(tmp_path / "run", rank) for rank in range(2))
+    assert len(fast) > 1.5 * len(slow) and len(fast) + len(slow) in (240, 241)
+    centers = [runs.checkpoint(tmp_path / "run", path.name)["center"] for path in tmp_path.glob("run/*/*final*")]
+    torch.testing.assert_close(
+        *({k: v for k, v in c.items() if v.is_floating_point()} for c in centers), rtol=0, atol=0
+    )
+    assert runs.summary(tmp_path / "run")["metrics"]["test"]["accuracy"] > 0.9

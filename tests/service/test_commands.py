@@ -7,8 +7,7 @@ import shutil
 import subprocess
 import sys
 import urllib.request
-from collections import Counter, deque
-from itertools import islice
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -34,9 +33,10 @@ def files_in(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.e2e
 def test_a_job_is_watched_pulled_steered_finished_and_extended(tmp_path):
     center, job = (
-        Center(tmp_path / "center", "--metrics", "0", "--linger", 7),
+        Center(tmp_path / "center", "--metrics", "0", "--linger", 3),
         ["train.epochs=500", "schedule.name=constant"],
     )
     folder, pulled = center.folder, tmp_path / "pulled"
@@ -93,7 +93,8 @@ def test_a_job_is_watched_pulled_steered_finished_and_extended(tmp_path):
 
 
 def test_a_slow_join_shows_its_progress_and_a_plain_loops_pull_has_its_weights_by_name(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(ticker, "QUIET_SECONDS", 0.2)
+    monkeypatch.setattr(ticker, "QUIET_SECONDS", 0.0)
+    monkeypatch.setattr(ticker, "LINE_SECONDS", 0.0)
     center, model = Center(tmp_path / "center"), torch.nn.Linear(300, 300)
     assert "no model yet" in run("pull", center.address, "--output", tmp_path / "model", code=2)
     with Proxy(center, bytes_per_second=500_000) as proxy, caplog.at_level(logging.WARNING, "easgd"):
@@ -106,25 +107,6 @@ def test_a_slow_join_shows_its_progress_and_a_plain_loops_pull_has_its_weights_b
     run("pull", center.address, "--output", tmp_path / "model")
     torch.testing.assert_close(load_file(tmp_path / "model" / "model.safetensors"), dict(model.state_dict()))
     assert json.loads(run("status", center.address, "--json"))["workers"][0]["state"] == "left"
-
-
-def test_a_larger_budget_raises_the_rate_of_a_loop_that_fetches_ahead(tmp_path):
-    center, model, rates = Center(tmp_path), torch.nn.Linear(2, 1), []
-    local = torch.optim.SGD(model.parameters(), lr=1.0)
-    optimizer = easgd.ElasticOptimizer(local, tau=4, model=model, server=center.address)
-    sampler = easgd.ElasticSampler(optimizer, 100, 1, epochs=1)
-    scheduler = torch.optim.lr_scheduler.PolynomialLR(optimizer, sampler.total_steps)
-    while not sampler.finished:
-        batches = iter(sampler)
-        ahead = deque(islice(batches, 2))
-        while ahead:
-            ahead.popleft(), ahead.extend(islice(batches, 1))
-            sampler.advance(scheduler)
-            optimizer.step()
-            rates.append(local.param_groups[0]["lr"])
-            if len(rates) == 80:
-                run("control", center.address, "set", "train.epochs=10")
-    assert rates[79] < 0.25 and rates[200] == pytest.approx(0.8, abs=0.05)
 
 
 @pytest.mark.parametrize(

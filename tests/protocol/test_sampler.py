@@ -1,35 +1,32 @@
 """`ElasticSampler` in a plain loop."""
 
-import time
-from collections import Counter
+from collections import Counter, deque
+from itertools import islice
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch.utils.data import DataLoader, TensorDataset
 
 import easgd
 from easgd.leasing.cutter import Cutter
-from support import runs
-from support.centers import Center
-from support.processes import Child, wait_until
+from easgd.protocol import messages as m
 
 ROWS = 203
 
 
-def parts(address, **options):
+def parts(server):
     torch.manual_seed(0)
     inputs, model = torch.randn(ROWS, 3), torch.nn.Linear(3, 1)
     data = TensorDataset(torch.arange(ROWS), inputs, inputs.sum(1, keepdim=True))
     local = torch.optim.SGD(model.parameters(), lr=0.1)
-    return data, model, easgd.ElasticOptimizer(local, rule="streaming", model=model, server=address, **options)
+    return data, model, easgd.ElasticOptimizer(local, rule="streaming", model=model, server=server)
 
 
-def loop(address, name, batch_size, accumulate=1, loaders=0, breaks_at=None):
-    # On a busy machine the rule would choose two bits and long periods, whose errors outlast so short a job.
-    data, model, optimizer = parts(address, worker_id=name, tau=4, wire="float32")
+def loop(world, name, batch_size, accumulate=1, loaders=0, breaks_at=None):
+    data, model, optimizer = parts(world.connector(name))
 
     def evaluate():
         model.eval()
@@ -52,35 +49,52 @@ def loop(address, name, batch_size, accumulate=1, loaders=0, breaks_at=None):
                 optimizer.zero_grad()
                 sampler.report(loss=loss)
                 rates.append(scheduler.get_last_lr()[0])
-                time.sleep(0.03)
+                world.clock.sleep(0.03)
                 if len(rates) == breaks_at:
                     break
     return seen, rates, model.state_dict()
 
 
-def test_loops_that_fetch_ahead_share_the_rows_and_one_schedule(tmp_path):
-    center = Center(tmp_path / "center")
-    first = Child(loop, center.address, "first", 4, 1, 1, 5)
-    wait_until(lambda: center.status()["job"] or not first.running, "the job")
-    second = Child(loop, center.address, "second", 3, 2)
-    (rows, rates, weights), (other_rows, other_rates, other_weights) = first.result(), second.result()
+def test_loops_that_fetch_ahead_share_the_rows_and_one_schedule(world):
+    first = world.clock.start(lambda: loop(world, "first", 4, 1, 1, 5))
+    world.clock.sleep(0.2)
+    second = world.clock.start(lambda: loop(world, "second", 3, 2))
+    (rows, rates, weights), (other_rows, other_rates, other_weights) = map(world.clock.result, (first, second))
     seen = Counter(rows + other_rows)
-    assert other_rows and len(seen) == ROWS and min(seen.values()) == 3 and seen.total() < 3.9 * ROWS
+    assert other_rows and seen == dict.fromkeys(range(ROWS), 3)
     assert rates[0] == 0.1 and rates == sorted(rates, reverse=True) and max(rates[-1], other_rates[-1]) < 0.03
-    for other in (other_weights, load_file(center.folder / "model" / "model.safetensors")):
+    for other in (other_weights, load(bytes(world.center.disk.export["model.safetensors"]))):
         torch.testing.assert_close(dict(weights), dict(other), rtol=0, atol=0)
-    summary = runs.summary(center.folder)
-    assert summary["samples"] == 3 * ROWS and summary["metrics"]["val"]["loss"] < 1e-2
-    assert runs.curves(center.folder, "worker-first")["worker/loss"]
+    assert world.summary.samples == 3 * ROWS and world.summary.metrics["val"]["loss"] < 1e-2
+    assert "worker/loss" in world.center.disk.curves["worker-first"][0][1]
 
 
-def test_a_loop_that_steps_less_often_than_it_said_gets_an_error(tmp_path):
-    _, _, optimizer = parts(Center(tmp_path / "center").address)
+def test_a_loop_that_steps_less_often_than_it_said_gets_an_error(world):
+    _, _, optimizer = parts(world.connector("w"))
     sampler = easgd.ElasticSampler(optimizer, ROWS, 50, epochs=1)
     assert sorted(row for batch in sampler for row in batch) == list(range(ROWS))
     with pytest.raises(ValueError, match="expects an optimizer step after every 1 batch"):
         list(sampler)
     optimizer.finish()
+
+
+def test_a_larger_budget_raises_the_rate_of_a_loop_that_fetches_ahead(world):
+    model, rates = torch.nn.Linear(2, 1), []
+    local = torch.optim.SGD(model.parameters(), lr=1.0)
+    optimizer = easgd.ElasticOptimizer(local, tau=4, model=model, server=world.connector("w"))
+    sampler = easgd.ElasticSampler(optimizer, 100, 1, epochs=1)
+    scheduler = torch.optim.lr_scheduler.PolynomialLR(optimizer, sampler.total_steps)
+    while not sampler.finished:
+        batches = iter(sampler)
+        ahead = deque(islice(batches, 2))
+        while ahead:
+            ahead.popleft(), ahead.extend(islice(batches, 1))
+            sampler.advance(scheduler)
+            optimizer.step()
+            rates.append(local.param_groups[0]["lr"])
+            if len(rates) == 80:
+                world.center.answer(m.encode(m.Order("1", "set", {"train.epochs": "10"})))
+    assert rates[79] < 0.25 and rates[200] == pytest.approx(0.8, abs=0.05)
 
 
 @pytest.mark.parametrize(

@@ -333,12 +333,13 @@ def test_a_job_whose_work_is_always_taken_back_ends_with_the_reason_and_an_empty
 
 def test_a_lease_is_done_only_once_every_fragment_has_followed_it():
     leases = LeaseQueue()
+    leases.begin_session(1)
     leases.absorb(m.Report(SENDER, 0, 0), m.ReportReply(m.ResumeInfo("j", "i", 0), 1, leases=[m.Lease(1, 0, 1, 0)]))
-    early = leases.cover(0, 0, 2)
+    early = leases.cover(1, 0, 2)
     leases.note_trained(batch := leases.take(), [(batch, 8)])
-    assert not leases.confirm(0, 0, early) and not leases.confirm(0, 1, leases.cover(0, 1, 2))
+    assert not leases.confirm(1, 0, early) and not leases.confirm(1, 1, leases.cover(1, 1, 2))
     assert leases.needs_exchange() and leases.compose()["done"] == []
-    assert leases.confirm(0, 0, leases.cover(0, 0, 2)) and not leases.needs_exchange()
+    assert leases.confirm(1, 0, leases.cover(1, 0, 2)) and not leases.needs_exchange()
     assert leases.compose()["done"] == [(1, 1, 1, 8)] and leases.compose()["done"] == []
 
 
