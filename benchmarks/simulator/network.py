@@ -70,7 +70,7 @@ class Route:
 
 
 class VirtualLink:
-    """The worker's end. `on_arrival` is called whenever `receive` has something new to give."""
+    """The worker's end. `on_arrival` is called whenever something has come."""
 
     name = "the center"
 
@@ -150,6 +150,7 @@ class _Socket:
         is_running = not self._center.is_dead and self._center.paused_until <= self._clock.now()
         if self.is_open and self._carries_replies and is_running and not self._route.is_partitioned:
             self._link.on_bytes(0)
+            self._link.on_arrival()
 
     def _arrive(self, request: Frames, mishap: Mishap | None) -> None:
         self._held.append((request, mishap))

@@ -230,9 +230,11 @@ class TransferLane:
             return math.inf
         if now < joining.hello_at:
             return joining.hello_at
-        assert self._application
-        about = self._application.identity, self._news.plan, self._news.resume_info(), self._application.offers_template
-        self.channel.send(m.Hello(*self._session.sender, *about))
+        application = self._application
+        assert application
+        past = self._news.resume_info()
+        hello = m.Hello(*self._session.sender, application.identity, self._news.plan, past, application.offers_template)
+        self.channel.send(hello)
         return math.inf
 
     def _note_hello_reply(self, joining: _Joining, reply: m.AnyReply, now: float) -> None:
