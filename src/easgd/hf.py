@@ -1,9 +1,8 @@
 """Hugging Face's `Trainer` across unlike machines. It needs the `hf` extra."""
 
-from easgd.integrations.versions import check_version
-from easgd.util.extras import import_extra
+from easgd.integrations.versions import check_versions
 
-check_version(import_extra("transformers", "hf", "easgd.hf").__version__)
+check_versions()
 
 from easgd.integrations.trainer import ElasticMixin, ElasticTrainer  # noqa: E402
 

@@ -1,5 +1,7 @@
 """What an elastic `Trainer` says of other data, other settings, another transformers, and hooks that did not run."""
 
+import sys
+
 import datasets
 import pytest
 import torch
@@ -84,10 +86,10 @@ def refuse_each(base, folder):
     refused(
         "several generations for each prompt", {"server": "127.0.0.1:1"}, kind=Generates, data=hub.Stream(), max_steps=1
     )
-    for version in ("4.57.6", "5.2.0", "6.0.0.dev0"):
+    for name, version in (("transformers", "4.57.6"), ("transformers", "6.0.0.dev0"), ("accelerate", "1.9.0")):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("easgd.integrations.hooks.transformers.__version__", version)
-            refused(f"transformers {version} elastic; run: pip install")
+            patch.setattr(sys.modules[name], "__version__", version)
+            refused(f"cannot work with {name} {version}; run: pip install")
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(transformers.Trainer, "_save_checkpoint")
         refused("Trainer has no method _save_checkpoint")

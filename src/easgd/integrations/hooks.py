@@ -3,10 +3,11 @@
 from typing import Any
 
 import transformers
+from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainerCallback
 
 from easgd.integrations.training import Training
-from easgd.integrations.versions import check_version
+from easgd.integrations.versions import check_versions
 from easgd.util.errors import UsageError
 
 BEFORE_THE_FIRST_STEP = ("set_initial_training_values", "_wrap_model", "_prepare_for_training")
@@ -14,7 +15,7 @@ BEFORE_THE_FIRST_STEP = ("set_initial_training_values", "_wrap_model", "_prepare
 
 def check_overrides(mixin: type) -> None:
     """Python says nothing when a method overrides one that has been renamed."""
-    check_version(transformers.__version__)
+    check_versions()
     for name, method in vars(mixin).items():
         if callable(method) and not hasattr(Trainer, name):
             raise _not_elastic(f"Trainer has no method {name}")
@@ -31,6 +32,9 @@ class LoopCallback(TrainerCallback):
         for name in BEFORE_THE_FIRST_STEP:
             if name not in self._training.hooks_run:
                 raise _not_elastic(f"ElasticMixin.{name} was not called before the first step")
+        trainer, kind = self._training.trainer, self._training.island.place.kind
+        if kind != "ddp" and any(isinstance(part, DistributedDataParallel) for part in trainer.model_wrapped.modules()):
+            raise _not_elastic("the model has been wrapped in DistributedDataParallel over all workers")
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._steps_before = self._training.steps
@@ -47,6 +51,6 @@ class LoopCallback(TrainerCallback):
 
 def _not_elastic(cause: str) -> UsageError:
     return UsageError(
-        f"this trainer would train alone: {cause}. Either a subclass overrides that without calling super(), or "
-        f"transformers {transformers.__version__} has changed its loop; docs/tested.md lists the versions that work"
+        f"this trainer would not train elastically: {cause}. Either a subclass overrides a method without calling "
+        f"super(), or transformers {transformers.__version__} has changed its loop; see docs/tested.md for versions"
     )

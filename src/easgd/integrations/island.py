@@ -95,7 +95,7 @@ class TrainerIsland:
         """`Trainer` would put the whole state on each GPU."""
         if (folder / OPTIMIZER_NAME).exists() and (folder / SCHEDULER_NAME).exists():
             optimizer, scheduler = self._trainer.optimizer, self._trainer.lr_scheduler
-            state = torch.load(folder / OPTIMIZER_NAME, "cpu", weights_only=True, mmap=True)
+            state = torch.load(folder / OPTIMIZER_NAME, "cpu", weights_only=True, mmap=self.is_sharded)
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             optimizer.load_state_dict(saving.sharded_like(state, parameters))
             scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))

@@ -119,6 +119,10 @@ class LeasedTraining(Training):
         if self._place.is_leader:
             write_json(job_state, self._sampler.state_dict())
 
+    def finish(self) -> None:
+        super().finish()
+        self.trainer.state.max_steps = self.trainer.state.global_step  # until now it was an estimate
+
     def close(self) -> None:
         super().close()
         trainer = self.trainer

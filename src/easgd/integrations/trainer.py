@@ -140,7 +140,8 @@ class ElasticMixin(_Base):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if self._island.is_sharded and checkpoint:
+        # On several CPUs, some versions ask torch to load onto "cpu:0", which it refuses.
+        if checkpoint and (self._island.is_sharded or (self.args.world_size > 1 and self.args.device.type == "cpu")):
             self._island.load_optimizer(Path(checkpoint))
         else:
             super()._load_optimizer_and_scheduler(checkpoint)

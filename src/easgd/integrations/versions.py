@@ -1,15 +1,27 @@
-"""The versions of transformers whose `Trainer` can be made elastic. Nothing here imports that class."""
+"""The versions of Hugging Face's libraries with which `Trainer` can be made elastic."""
 
 import re
 
 from easgd.util.errors import UsageError
+from easgd.util.extras import import_extra
 
-# Before 5.3, the training loop is one method, with no place between building the optimizer and the first batch.
-OLDEST = (5, 3)
-FIRST_UNKNOWN = (6, 0)
-REMEDY = 'run: pip install "transformers>=5.3,<6"'
+# For each, the oldest that works, and the next major version.
+RANGES = {
+    # Before 5.3, the training loop is one method, with no place between building the optimizer and the first batch.
+    "transformers": ("5.3", "6"),
+    # Before 1.14, it puts DistributedDataParallel around a model that has been prepared without it.
+    "accelerate": ("1.14", "2"),
+}
 
 
-def check_version(version: str) -> None:
-    if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) < FIRST_UNKNOWN:
-        raise UsageError(f"easgd.hf cannot make the Trainer of transformers {version} elastic; {REMEDY}")
+def check_versions() -> None:
+    for name, (oldest, beyond) in RANGES.items():
+        version = import_extra(name, "hf", "easgd.hf").__version__
+        if not _numbers(oldest) <= _numbers(version) < _numbers(beyond):
+            raise UsageError(
+                f'easgd.hf cannot work with {name} {version}; run: pip install "{name}>={oldest},<{beyond}"'
+            )
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
