@@ -34,7 +34,7 @@ def test_each_exchange_takes_effect_once_however_the_connection_is_cut(tmp_path,
         walker = Walker(proxy.address, size, timeout=200)
         proxy.cut("Seed", 2, "reply")
         walker.walk(1, by=0.0)
-        twin = copy.deepcopy(walker).walk(2)
+        twin = copy.deepcopy(walker).walk(1, by=0.0).walk(2)
         assert center.status()["live_workers"] == 2, "a copy is a new worker"
         for cuts, phase in enumerate(("before", "midway", "reply", "silently"), 2):
             proxy.cut("Push", 1, phase)
