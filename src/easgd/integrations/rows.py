@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import os
-import time
 from collections.abc import Iterable, Mapping, Sized
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -14,6 +13,8 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset
+
+from easgd.util.clock import Timer
 
 logger = logging.getLogger("easgd")
 
@@ -46,9 +47,9 @@ def data_digests(**datasets: Any) -> DataDigests:
 
 
 def _add_digests(found: DataDigests, name: str, dataset: Any) -> None:
-    began = time.monotonic()
+    timer = Timer()
     sample = _sample_digest(dataset)
-    seconds_for_all = (time.monotonic() - began) * len(dataset) / SAMPLED_ROWS
+    seconds_for_all = timer.seconds * len(dataset) / SAMPLED_ROWS
     if sample != _sample_digest(dataset):
         logger.info("The %s rows change as they are read, so they are not compared with other machines'.", name)
         return
@@ -126,7 +127,8 @@ def _is_table(dataset: Any) -> bool:
 
 
 def _read_all(dataset: Any) -> _Hashes:
-    hashes, deadline = _Hashes(), time.monotonic() + READING_SECONDS
+    hashes = _Hashes()
+    timer = Timer()
     is_table = _is_table(dataset)
     parts: Iterable[Any] = (dataset[row] for row in range(len(dataset)))
     for part in dataset.with_format("arrow").iter(ARROW_ROWS) if is_table else parts:
@@ -135,7 +137,7 @@ def _read_all(dataset: Any) -> _Hashes:
                 hashes.add_column(part[name].combine_chunks())
         else:
             hashes.add(part)
-        if time.monotonic() > deadline:
+        if timer.seconds > READING_SECONDS:
             raise TimeoutError
     return hashes
 
