@@ -16,7 +16,8 @@ def main(request: dict[str, Any]) -> None:
     folder = Path(request["environment"])
     python = str(folder / "bin" / "python")
     if request["installer"] == "pip":
-        steps = [[sys.executable, "-m", "venv", str(folder)], [python, "-m", "pip", "install", "--no-input"]]
+        # Compiling only the modules that get imported is a minute quicker.
+        steps = [[sys.executable, "-m", "venv", str(folder)], [python, "-m", "pip", "install", "--no-compile"]]
     else:
         uv = request["installer"]
         steps = [
@@ -29,6 +30,7 @@ def main(request: dict[str, Any]) -> None:
     os.environ["PIP_CACHE_DIR"] = str(root / "downloads" / "pip")
     os.environ["UV_CACHE_DIR"] = str(root / "downloads" / "uv")
     os.environ["UV_PYTHON_INSTALL_DIR"] = str(root / "pythons")
+    os.environ["PIP_DISABLE_PIP_VERSION_CHECK"] = "1"  # its notice would follow an error, and hide it
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_name(f"{folder.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # another launch, or a host with the same disk, may be building it
