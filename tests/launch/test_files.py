@@ -64,7 +64,7 @@ def test_a_late_host_gets_the_script_as_it_was_and_a_resume_drops_deleted_files(
     prune.main(stage)
     write(stage, {"project/checkpoint": "", "manifest.json": '["project/train.py"]'})
     prune.main(stage)
-    assert sorted(path.name for path in (stage / "project").iterdir()) == ["checkpoint", "train.py"]
+    assert sorted(path.name for path in (stage / "project").glob("[!.]*")) == ["checkpoint", "train.py"]
 
 
 def test_requirements_name_neither_easgd_nor_the_project(tmp_path):

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from easgd.launch.hosts import Host
+from easgd.launch.project import REQUIREMENTS
 from easgd.launch.session import HostError
 from easgd.launch.ssh import Connection
 from easgd.launch.supervision import State
@@ -128,7 +129,7 @@ async def furnish(
         question = {
             "environment": machine.environment,
             "installer": machine.installer,
-            "requirements": f"{machine.folder}/requirements.txt",
+            "requirements": REQUIREMENTS,
         }
         try:
             await connection.ask("environment", question, BUILD_SECONDS, directory=site.project)

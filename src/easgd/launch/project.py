@@ -18,6 +18,8 @@ NEVER_COPIED = (".git", "__pycache__")
 FOLDER_MARKS = ("pyvenv.cfg", "conda-meta", PRIVATE)
 """An environment works only on its own machine, and another launch's folder has its token and its model."""
 SET_ASIDE_BYTES = 2**20
+REQUIREMENTS = ".easgd-requirements"
+"""It lies among the project's files, since installers read the paths in it as relative to it."""
 
 
 def list_files(root: Path, includes: Sequence[Path]) -> list[Path]:
@@ -68,7 +70,7 @@ def set_aside(root: Path, files: Sequence[Path], requirements: str, stage: Path)
         else:
             shutil.copy2(source, stage / name)
     (stage / "manifest.json").write_text(json.dumps(list(map(str, sources))))
-    (stage / "requirements.txt").write_text(requirements, "utf-8")
+    (stage / "project" / REQUIREMENTS).write_text(requirements, "utf-8")
 
 
 def _walk(folder: Path, rules: Rules | None, above: tuple[Path, ...]) -> Iterator[Path]:

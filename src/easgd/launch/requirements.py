@@ -44,7 +44,7 @@ def _lines_of(path: Path, root: Path, above: tuple[Path, ...]) -> Iterator[str]:
         if match := ANOTHER_FILE.match(line):
             yield from _lines_of(path.parent / match["path"], root, (*above, path.resolve()))
         elif match := CONSTRAINTS.match(line):
-            yield f"--constraint project/{path.parent.relative_to(root) / match['path']}"
+            yield f"--constraint {path.parent.relative_to(root) / match['path']}"
         elif match := THE_PROJECT.match(line):
             yield from _declared_in(root, match["extras"])
         elif line:
