@@ -3,7 +3,6 @@
 Copies run on a stream of their own and are ordered by events, so the thread that queues them never waits.
 """
 
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from easgd.core.codec import BLOCK, DEVICE_TILE, TILE
 from easgd.core.fragments import Fragment
+from easgd.util.clock import SYSTEM_CLOCK, Timer
 
 CPU = torch.device("cpu")
 # With fewer fragments, the buffers that the state streams through are as large as the state.
@@ -22,11 +22,11 @@ OFFLOAD_SHARE = 0.05
 
 def wait_for(event: torch.cuda.Event, seconds: float) -> None:
     """Polls, because `synchronize()` has no deadline and keeps signal handlers from running."""
-    began = time.monotonic()
+    timer = Timer()
     while not event.query():
-        if (waited := time.monotonic() - began) > seconds:
+        if (waited := timer.seconds) > seconds:
             raise TimeoutError(f"the device did not finish its queued work within {seconds:g} s")
-        time.sleep(min(0.005, 2e-5 + waited / 20))
+        SYSTEM_CLOCK.sleep(min(0.005, 2e-5 + waited / 20))
 
 
 def should_offload(device: torch.device, dtype: torch.dtype, fragments: list[Fragment]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 
 from easgd.rules.elastic import Rates
-from easgd.util.clock import SYSTEM_CLOCK, Clock
+from easgd.util.clock import SYSTEM_CLOCK, Clock, Timer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +60,7 @@ class Stopwatch:
     def __init__(self, device: torch.device, counters: Counters, clock: Clock = SYSTEM_CLOCK) -> None:
         self._device = device
         self._counters = counters
-        self._clock = clock
-        self._began = clock.now()
+        self._timer = Timer(clock)
         self._host_wait_seconds = self._this_step = 0.0
         self._recent_steps: deque[float] = deque(maxlen=9)
         self._last_mark = self._now()
@@ -75,32 +74,32 @@ class Stopwatch:
     @property
     def seconds(self) -> float:
         """Since the first step."""
-        return self._clock.now() - self._began
+        return self._timer.seconds
 
     def note_step(self) -> None:
         self._mark("step")
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        began = self._clock.now()
+        began = self._timer.seconds
         self._mark("work")
         try:
             yield
         finally:
             self._mark("wait")
-            self._host_wait_seconds += self._clock.now() - began
+            self._host_wait_seconds += self._timer.seconds - began
 
     @contextmanager
     def exchanging(self) -> Iterator[None]:
-        began = self._clock.now() - self._host_wait_seconds
+        began = self._timer.seconds - self._host_wait_seconds
         try:
             yield
         finally:
-            self._counters.exchange_seconds += self._clock.now() - self._host_wait_seconds - began
+            self._counters.exchange_seconds += self._timer.seconds - self._host_wait_seconds - began
 
     def _now(self) -> Any:
         if self._device.type != "cuda":
-            return self._clock.now()
+            return self._timer.seconds
         return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
 
     def _mark(self, end_of: Literal["work", "wait", "step"]) -> None:

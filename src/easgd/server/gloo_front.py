@@ -2,13 +2,13 @@
 
 import logging
 import threading
-import time
 from collections.abc import Mapping, Sequence
 
 import torch.distributed as dist
 
 from easgd.protocol import gloo
 from easgd.server.service import Service
+from easgd.util.clock import Timer
 
 logger = logging.getLogger("easgd")
 
@@ -27,9 +27,9 @@ class GlooFront:
             thread.start()
 
     def wait_for_goodbyes(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
+        timer = Timer()
         for thread in self._threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
+            thread.join(max(0.0, seconds - timer.seconds))
         return not any(thread.is_alive() for thread in self._threads)
 
     def _serve(self, rank: int, group: dist.ProcessGroup) -> None:

@@ -1,6 +1,5 @@
 """The standalone center's front end: one ZeroMQ port, which workers only dial."""
 
-import time
 from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
@@ -13,6 +12,7 @@ from easgd.protocol import segments
 from easgd.protocol.security import TOKEN_HELP, Address, Keys
 from easgd.server.center import RETRY_SECONDS
 from easgd.server.service import Service
+from easgd.util.clock import Timer
 from easgd.util.errors import UsageError
 
 ABANDONED_SECONDS = 600.0
@@ -28,8 +28,8 @@ class ZmqFront:
             raise UsageError(
                 f"listening on {listen} would open the center to other machines, so it needs a token: {TOKEN_HELP}"
             )
-        self._partial: dict[bytes, tuple[segments.Assembly, float]] = {}
-        """For each connection in the middle of a request, its segments and when the last came. The oldest is first."""
+        self._partial: dict[bytes, tuple[segments.Assembly, Timer]] = {}
+        """For each connection in the middle of a request, its segments and the time since the last. The oldest is first."""
         self._held: dict[bytes, deque[tuple[m.Frames, int]]] = {}
         """Each connection's requests without a reply, and the segment size for that."""
         self._context = zmq.Context()
@@ -77,12 +77,12 @@ class ZmqFront:
             self._answer(address, service)
 
     def _receive(self, address: bytes, frames: m.Frames) -> None:
-        now, request = time.monotonic(), self._partial.pop(address, (segments.Assembly(), 0.0))[0]
-        for stale in list(takewhile(lambda other: now - self._partial[other][1] > ABANDONED_SECONDS, self._partial)):
+        request = self._partial.pop(address)[0] if address in self._partial else segments.Assembly()
+        for stale in list(takewhile(lambda other: self._partial[other][1].seconds > ABANDONED_SECONDS, self._partial)):
             del self._partial[stale]
         if frames[0] == segments.SEGMENT and len(frames) == 2:
             request.add(frames[1])
-            self._partial[address] = request, now
+            self._partial[address] = request, Timer()
             self._router.send_multipart([address, segments.SEGMENT])
             return
         if sizes := segments.read_envelope(frames[0]):

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,6 +15,7 @@ from easgd.core.staging import CPU
 from easgd.exchange.collective.group import RankGroup
 from easgd.exchange.collective.rendezvous import fresh_prefix
 from easgd.training.network import choose_interface, reach_store
+from easgd.util.clock import Timer
 from easgd.util.errors import ExchangeError, UsageError
 
 logger = logging.getLogger("easgd")
@@ -79,10 +79,10 @@ def _form_group(launch: Launch, host: str, timeout: float, node_only: bool) -> N
             launch.local_rank,
             launch.local_workers,
         )
-    give_up_at = time.monotonic() + timeout
+    timer = Timer()
 
     def wait(absent: set[int]) -> None:
-        if time.monotonic() > give_up_at:
+        if timer.seconds > timeout:
             raise ExchangeError(f"rank(s) {sorted(absent)} did not start within exchange.timeout={timeout:g} s")
 
     store = dist.PrefixStore(fresh_prefix(store, rank, workers, wait), store)

@@ -1,6 +1,5 @@
 """The one training loop."""
 
-import time
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Protocol
@@ -9,6 +8,7 @@ from easgd.leasing.dispatcher import Assignment
 from easgd.optim.meter import Meter
 from easgd.training.progress import Progress
 from easgd.training.worker import Worker
+from easgd.util.clock import Timer
 
 
 class Job(Protocol):
@@ -34,9 +34,9 @@ def train(worker: Worker, job: Job, progress: Progress) -> None:
 
     with closing(progress):
         for assignment in job.assignments():
-            began = time.perf_counter()
+            timer = Timer()
             loss, gradient_norm = worker.step_on(assignment.batches, assignment.progress)
-            meter.add_step(sum(map(len, assignment.batches)), time.perf_counter() - began)
+            meter.add_step(sum(map(len, assignment.batches)), timer.seconds)
             meter.add_figures({"loss": loss, "gradient_norm": gradient_norm})
             if worker.counts.steps % worker.config.log.every_steps == 0:
                 report(assignment.progress)

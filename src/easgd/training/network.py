@@ -7,12 +7,12 @@ import json
 import logging
 import os
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import torch.distributed as dist
 
+from easgd.util.clock import SYSTEM_CLOCK, Timer
 from easgd.util.errors import ExchangeError, UsageError
 from easgd.util.routes import address_towards, facing_the_others
 
@@ -24,20 +24,21 @@ DIAL_SECONDS = 10.0
 def reach_store(host: str, port: int, timeout: float) -> None:
     """`torchrun` opens its store before it starts any worker, so then there is little to wait for."""
     is_open = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    began, has_warned = time.monotonic(), False
+    timer = Timer()
+    has_warned = False
     while failure := _dial(host, port, min(timeout, DIAL_SECONDS)):
         problem = (
             f"cannot reach rank 0's node at {host}:{port} ({failure}). If that name is unknown here, or means "
             "loopback, give each node's torchrun --local-addr with an address that the others can reach, as "
             "launch/node.sh does. Otherwise check that the node is up, and that no firewall is between them."
         )
-        waited = time.monotonic() - began
+        waited = timer.seconds
         if waited > timeout or (is_open and waited > DIAL_SECONDS):
             raise ExchangeError(problem)
         if waited > DIAL_SECONDS and not has_warned:
             logger.warning("Trying again for up to %g s: %s", timeout, problem)
             has_warned = True
-        time.sleep(0.2)
+        SYSTEM_CLOCK.sleep(0.2)
 
 
 def choose_interface(store: dist.Store, host: str, rank: int, workers: int) -> None:
@@ -63,7 +64,7 @@ def choose_interface(store: dist.Store, host: str, rank: int, workers: int) -> N
         reports = _gather(store, "verdict", "; ".join(found[:3]), rank, workers)
     if report := next(filter(None, reports), None):
         if rank == 0:
-            time.sleep(2)  # it may hold the store, from which the others have yet to read this
+            SYSTEM_CLOCK.sleep(2)  # it may hold the store, from which the others have yet to read this
         raise ExchangeError(
             f"the node {report}. Workers connect to each other on arbitrary TCP ports: open the firewall between the "
             "nodes, set GLOO_SOCKET_IFNAME to an interface that they share, or use a standalone center, which needs "

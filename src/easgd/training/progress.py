@@ -2,10 +2,11 @@
 
 import logging
 import sys
-import time
 from typing import Never
 
 from tqdm import tqdm
+
+from easgd.util.clock import Timer
 
 logger = logging.getLogger("easgd")
 
@@ -20,10 +21,12 @@ class Progress:
         self._on_terminal = visible and sys.stdout.isatty()
         self._bar: tqdm[Never] | None = None
         self._first: tuple[float, float] | None = None
-        self._highest, self._last_line = 0.0, -LINE_SECONDS
+        self._timer = Timer()
+        self._highest = 0.0
+        self._last_line = -LINE_SECONDS
 
     def show(self, progress: float, step: int, loss: float, samples_per_second: float) -> None:
-        now = time.monotonic()
+        now = self._timer.seconds
         if self._first is None or progress < self._highest - SETBACK:  # the job has been extended
             self._first, self._highest = (now, progress), progress
         (began, progress_then), self._highest = self._first, max(self._highest, progress)

@@ -1,10 +1,11 @@
 """How some ranks meet in a store that earlier attempts may have used."""
 
-import time
 import uuid
 from collections.abc import Callable
 
 import torch.distributed as dist
+
+from easgd.util.clock import SYSTEM_CLOCK
 
 POLL_SECONDS = 0.01
 
@@ -20,7 +21,7 @@ def fresh_prefix(store: dist.Store, rank: int, size: int, on_wait: Callable[[set
         store.set(f"easgd/nonce/{rank}", nonce)
         while not store.check([f"easgd/answer/{nonce}"]):
             on_wait({0})
-            time.sleep(POLL_SECONDS)
+            SYSTEM_CLOCK.sleep(POLL_SECONDS)
         prefix: str = store.get(f"easgd/answer/{nonce}").decode()
         store.set(f"easgd/ack/{prefix}/{rank}", "")
         return prefix
@@ -29,5 +30,5 @@ def fresh_prefix(store: dist.Store, rank: int, size: int, on_wait: Callable[[set
         for other in absent:
             if store.check([f"easgd/nonce/{other}"]):
                 store.set(f"easgd/answer/{store.get(f'easgd/nonce/{other}').decode()}", nonce)
-        time.sleep(POLL_SECONDS)
+        SYSTEM_CLOCK.sleep(POLL_SECONDS)
     return nonce

@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from easgd.core.staging import Staging, wait_for
+from easgd.util.clock import Timer
 
 
 class Running(Protocol):
@@ -84,9 +84,9 @@ def _work(tasks: _Tasks) -> None:
             if failure:
                 raise failure
             barrier()
-            began = time.perf_counter()
+            timer = Timer()
             task()
-            future.set_result(time.perf_counter() - began)
+            future.set_result(timer.seconds)
         except Exception as error:  # raised again in the thread that waits
             future.set_exception(failure := error)
         del entry, barrier, task, future  # or they would keep their exchange alive

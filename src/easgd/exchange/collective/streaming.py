@@ -5,7 +5,6 @@ next transfer: its encoding is the smallest that any rank wished for, and it is 
 """
 
 import logging
-import time
 from contextlib import suppress
 
 from torch import Tensor
@@ -29,6 +28,7 @@ from easgd.exchange.collective.reducers import (
     merge_of,
 )
 from easgd.rules.pacing import WIRES
+from easgd.util.clock import Timer
 from easgd.util.errors import ExchangeError
 
 logger = logging.getLogger("easgd")
@@ -50,7 +50,7 @@ class StreamingAllReduce(AllReduceExchange):
         saved, state.remainders = state.remainders, {}
         self._shards = list(map(Shard, self._remainders(saved), self._remainders(saved, "averages")))
         self._ending: set[Fragment] = set()
-        self._sent_at: dict[Fragment, float] = {}
+        self._since_sending: dict[Fragment, Timer] = {}
         first = codec.wire if codec else WIRES[0 if self._ranks.size > 1 else -1]
         return [self._reducer(fragment, first) for fragment in self._fragments]
 
@@ -64,7 +64,7 @@ class StreamingAllReduce(AllReduceExchange):
     def _is_stripe_back(self, fragment: Fragment) -> bool:
         if (entry := self._in_flight.get(fragment)) is None or entry.running.done():
             return True
-        seconds = time.monotonic() - self._sent_at[fragment]
+        seconds = self._since_sending[fragment].seconds
         if seconds > self._ranks.timeout:  # NCCL would never report it
             with self._ranks.failures("exchanging"):
                 raise TimeoutError(f"the transfer has not ended. {SYNCHRONIZE}")
@@ -92,7 +92,7 @@ class StreamingAllReduce(AllReduceExchange):
         super().close()
 
     def _figures(self, update: Update, leaving: bool) -> dict[int, float]:
-        self._sent_at[update.fragment] = time.monotonic()
+        self._since_sending[update.fragment] = Timer()
         return {
             IS_TRAINING: not self._is_finishing,
             WORK: update.work,

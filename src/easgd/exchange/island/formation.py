@@ -5,7 +5,6 @@ own stripe of the weights, so a weight leaves an island once.
 """
 
 import json
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import count
@@ -18,6 +17,7 @@ from easgd.exchange.collective.rendezvous import fresh_prefix
 from easgd.exchange.island.group import ALONE, Island
 from easgd.exchange.island.membership import Claim
 from easgd.exchange.island.relay import Relay
+from easgd.util.clock import Timer
 from easgd.util.errors import ExchangeError, UsageError
 
 # A rank that has built more optimizers than the others may be about to claim this island too.
@@ -37,10 +37,11 @@ def form_island(claim: Claim, timeout: float, device: torch.device, has_server: 
         raise UsageError(claim.problem)
     if claim.members is None:
         return ALONE
-    members, began = claim.members, time.monotonic()
+    members = claim.members
+    timer = Timer()
 
     def look_for_disputes() -> None:
-        for other in members if time.monotonic() - began > DISPUTE_SECONDS else ():
+        for other in members if timer.seconds > DISPUTE_SECONDS else ():
             their_number, theirs = _published(other)
             if their_number >= number and (dispute := _dispute(dist.get_rank(), claim, other, theirs)):
                 raise UsageError(dispute)
@@ -106,11 +107,12 @@ def _meet(
     on_wait: Callable[[], None] = lambda: None,
     has_gloo: bool = True,
 ) -> RankGroup:
-    store, deadline = dist.PrefixStore(f"easgd/{members}", _store()), time.monotonic() + timeout
+    store = dist.PrefixStore(f"easgd/{members}", _store())
+    timer = Timer()
 
     def wait(absent: set[int]) -> None:
         on_wait()
-        if time.monotonic() > deadline:
+        if timer.seconds > timeout:
             raise ExchangeError(
                 f"rank(s) {[members[place] for place in sorted(absent)]} did not come to form the group {members} "
                 f"within {timeout:g} s (the timeout). Every rank of an island must build its optimizer"

@@ -7,7 +7,6 @@ out, and it tells the others. So they go through the same steps, and an error on
 import logging
 import pickle
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from easgd.exchange.collective.group import RankGroup
 from easgd.exchange.island.relay import Relay
+from easgd.util.clock import SYSTEM_CLOCK, Timer
 from easgd.util.errors import DivergedError, ExchangeError, UsageError
 from easgd.util.memory import bytes_of, tensor_of
 
@@ -38,7 +38,8 @@ class Island:
         self.rank, self.size, self.is_leader = self.ranks.rank, self.ranks.size, self.ranks.rank == 0
         self.is_plain = ranks is None
         """Unlike an island of one rank, which saves its state in a form that larger ones can load."""
-        self._sending, self._busy_since = threading.Lock(), 0.0
+        self._sending = threading.Lock()
+        self._busy: Timer | None = None
         if self.size > 1 and self.is_leader:
             arguments = weakref.ref(self), self.ranks.timeout / 4
             threading.Thread(target=_reassure, args=arguments, name="easgd-island", daemon=True).start()
@@ -76,13 +77,14 @@ class Island:
         """Every rank's result, in rank order."""
         if self.size == 1:
             return [find()]
-        self._busy_since, value, failure = time.monotonic(), None, None
+        self._busy = Timer()
+        value = failure = None
         try:
             value = find()
         except Exception as error:  # raised below, once the others know
             failure = error
         with self._sending:
-            self._busy_since = 0.0
+            self._busy = None
             try:
                 while (messages := self._swap((doing, value, failure and _portable(failure))))[0][0] == _STILL_BUSY:
                     pass
@@ -148,10 +150,10 @@ def _reassure(reference: weakref.ref[Island], seconds: float) -> None:
     """A download may rightly outlast the timeout, while its bytes move. The ranks that wait for it must not give up."""
     with suppress(ExchangeError):  # the training thread meets it too
         while True:
-            time.sleep(seconds)
+            SYSTEM_CLOCK.sleep(seconds)
             if (island := reference()) is None:
                 return
             with island._sending:
-                if island._busy_since and time.monotonic() - island._busy_since > seconds:
+                if island._busy and island._busy.seconds > seconds:
                     island._swap((_STILL_BUSY, None, None))
             del island

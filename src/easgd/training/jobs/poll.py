@@ -1,7 +1,6 @@
 """How the ranks of an all-reduce job agree to stop, to save, and who steps when, without waiting for each other."""
 
 import math
-import time
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +8,7 @@ import torch.distributed as dist
 
 from easgd.exchange.collective.group import RankGroup
 from easgd.training.islands import Place
+from easgd.util.clock import Timer
 
 POLL_SECONDS = 1.0
 
@@ -79,8 +79,10 @@ class Poll:
 
     def _result(self) -> list[float]:
         if self._work is not None:
-            work, self._work, began = self._work, None, time.perf_counter()
+            work = self._work
+            self._work = None
+            timer = Timer()
             with self._ranks.failures("training"):
                 work.wait()
-            self.wait_seconds += time.perf_counter() - began
+            self.wait_seconds += timer.seconds
         return self._ballot.tolist()

@@ -4,7 +4,6 @@ When a period is a span of time, a slower rank sits some of those steps out; see
 """
 
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -30,6 +29,7 @@ from easgd.training.loop import train
 from easgd.training.progress import Progress
 from easgd.training.states import Fields, WholeBest
 from easgd.training.worker import Worker, add_up
+from easgd.util.clock import Timer
 from easgd.util.errors import DivergedError, ExchangeError
 from easgd.util.files import atomic_folder
 from easgd.util.signals import StopRequest
@@ -80,7 +80,8 @@ class SynchronousJob:
         self._resumed_from = self._step
         self._curves = Curves(folder / "tensorboard", self._resumed_from)
         self._earlier = replace(self._totals)
-        self._began = self._saved_at = time.monotonic()
+        self._timer = Timer()
+        self._since_saving = Timer()
         self._interrupted = False
 
     @property
@@ -112,15 +113,16 @@ class SynchronousJob:
             totals.samples += stream.count_rows(first, totals.batches)
             totals.workers, totals.finished = place.workers, False
             if place.worker in stepping:
-                mine, began = first + own * stepping.index(place.worker), time.perf_counter()
+                mine = first + own * stepping.index(place.worker)
+                timer = Timer()
                 batches = [stream.rows(index) for index in range(mine, mine + own)]
                 yield Assignment(batches, min(1.0, (first + totals.batches) / 2 / self._budget))
-                self._poll.note_own_step(time.perf_counter() - began)
+                self._poll.note_own_step(timer.seconds)
 
             if self._scores.is_evaluation_due(first, totals.batches) and self.has_work():
                 self._validate()
             seconds, steps = config.checkpoint.every_seconds, config.checkpoint.every_steps
-            overdue = seconds is not None and time.monotonic() - self._saved_at > seconds
+            overdue = seconds is not None and self._since_saving.seconds > seconds
             vote = self._poll.after_step(Vote(stop=bool(self._stop), save=overdue))
             if vote.stop:
                 self._interrupted = True
@@ -193,11 +195,11 @@ class SynchronousJob:
     def _save(self) -> None:
         self._worker.controls.catch_up()
         self._checkpoints.save(self._state(), final=self._totals.finished)
-        self._saved_at = time.monotonic()
+        self._since_saving.restart()
 
     def _update_totals(self) -> None:
         sent = self._worker.optimizer.stats().bytes_sent
-        self._totals.seconds = self._earlier.seconds + time.monotonic() - self._began
+        self._totals.seconds = self._earlier.seconds + self._timer.seconds
         self._totals.bytes_sent = self._earlier.bytes_sent + sent * self._place.workers
 
     def _summarise(self, status: Status, error: str | None = None) -> Summary:
