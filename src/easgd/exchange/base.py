@@ -181,7 +181,8 @@ class Exchange(Protocol):
     def send(self, update: Update, *, leaving: bool = False) -> None:
         """Start moving the center by it, and return at once. `leaving` marks this worker's very last."""
 
-    def note_step(self) -> None: ...
+    def note_step(self) -> None:
+        """The last call of a step. A transfer that was asked for during the step may start only now."""
 
     def prefetch(self, steps_left: Callable[[Fragment], int]) -> None:
         """`steps_left` gives the whole steps that come before a fragment is next collected."""

@@ -49,6 +49,7 @@ TRANSITIONS: dict[tuple[Phase, Event], Phase] = {
 
 @dataclass(frozen=True)
 class Fetched:
+    fetch: "Future[Delivery | None]"
     delivery: "Delivery"
     own_exchanges: int
     """How many this worker had sent when it asked."""
@@ -80,6 +81,9 @@ class Traffic:
     """How long its last fetch would have taken in float32."""
     travelled: float = 0.0
     """At least as much as the copy has moved since the last push. Each fetch adds to it."""
+
+    def is_collected_in(self, session: int) -> bool:
+        return self.fetched is not None and self.fetched.fetch is self.fetch and self.session == session
 
     @property
     def session(self) -> int:

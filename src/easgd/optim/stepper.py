@@ -4,7 +4,7 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from easgd.core.codec import OffsetVector
 from easgd.core.fragments import Fragment
 from easgd.exchange.base import Exchange, ExchangeContext, Parts, Restart, Round, Update
+from easgd.exchange.fragment_state import Phase
 from easgd.exchange.island.replicas import ReplicaCheck, share_learnt_buffers
 from easgd.optim.local import LocalStep
 from easgd.optim.watch import WeightWatch
@@ -57,8 +58,8 @@ class Stepper(ABC):
         loss = self._step(lambda: self._watch.around(local_step))
         self._watch.note_own_move()
         self.context.stopwatch.note_step()
-        self.exchange.note_step()
         self.exchange.prefetch(self._steps_until_collected)
+        self.exchange.note_step()
         return loss
 
     def exchange_all(self, last: bool = False) -> None:
@@ -122,12 +123,13 @@ class Stepper(ABC):
             yield
 
     def _collect(self, fragment: Fragment, last: bool) -> Round | None:
-        if fragment.index == 0 or last:
+        own = self.context.states[fragment.index]
+        if last or (fragment.index == 0 and own.phase is not Phase.COLLECTED):
             self.layout.check()
             self._watch.renew()
         collected = self.exchange.collect(fragment, last=last)
         if collected:
-            self.context.states[fragment.index].note("collect")
+            own.note("collect")
         if collected and collected.restart:
             self.restart(collected.restart)
         return collected
@@ -169,9 +171,12 @@ class Stepper(ABC):
         for fragment in self.context.fragments:
             yield from self.stripes.spread(fragment, self.exchange.center(fragment).read)
 
-    @contextmanager
-    def _center_on_device(self, fragment: Fragment) -> Iterator[OffsetVector]:
+    def _center_on_device(self, fragment: Fragment) -> AbstractContextManager[OffsetVector]:
         center = self.exchange.center(fragment)
+        return nullcontext(center) if center.base.device == self.layout.device else self._staged(center)
+
+    @contextmanager
+    def _staged(self, center: OffsetVector) -> Iterator[OffsetVector]:
         with self.staging.on_device(center.base) as base:
             if center.offset is None:
                 yield OffsetVector(base)

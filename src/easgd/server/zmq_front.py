@@ -29,7 +29,7 @@ class ZmqFront:
                 f"listening on {listen} would open the center to other machines, so it needs a token: {TOKEN_HELP}"
             )
         self._partial: dict[bytes, tuple[segments.Assembly, Timer]] = {}
-        """For each connection in the middle of a request, its segments and the time since the last. The oldest is first."""
+        """For each connection in the middle of a request, oldest first: its segments, and the time since the last."""
         self._held: dict[bytes, deque[tuple[m.Frames, int]]] = {}
         """Each connection's requests without a reply, and the segment size for that."""
         self._context = zmq.Context()

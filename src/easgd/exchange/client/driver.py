@@ -72,6 +72,7 @@ class Driver(ABC):
 
     def idle(self, future: Future[Any], seconds: float) -> None:
         """Training stands still until the future is done, for that long at most."""
+        self.client.transfers.flush()
         began = self.clock.now()
         self.pause(future, seconds)
         self.client.vitals.waited += self.clock.now() - began

@@ -69,6 +69,7 @@ class ServerExchange:
         self._copy = self._new_copy()
         self._pool = context.staging.pool(torch.uint8 if self._codec else own.dtype, CPU)
         self._pushes: deque[tuple[Update, Future[Delivery | None]]] = deque()
+        self._spare_distances: list[Tensor] = []
         self._dropped: list[float] = []
         """The distances of updates that were dropped since the last restart. The client adds to it."""
         self._restarted_in = self._steps = self._exchanges = 0
@@ -123,12 +124,12 @@ class ServerExchange:
             self._learn_version()
         if last and len(self._pushes) >= LAST_PUSHES_IN_FLIGHT:
             self._wait(self._pushes[-LAST_PUSHES_IN_FLIGHT][1])
-        if not self._fetch([fragment], patiently=last):
+        traffic = self._traffic[fragment.index]
+        if not (traffic.is_collected_in(self._session.number) or self._fetch([fragment], patiently=last)):
             return None
         if self.is_urgent and not self._fetch(self._context.fragments, patiently=last):
             return None
         restart = self._take_restart()
-        traffic = self._traffic[fragment.index]
         traffic.rates = self._rates(traffic, last)
         # The others' periods may be far shorter.
         usual = traffic.header.largest_distance * self._context.schedule.tau
@@ -158,7 +159,8 @@ class ServerExchange:
     def new_update(self, fragment: Fragment) -> Update:
         self._reap_pushes()
         size = self._codec.bytes_for(len(fragment.own)) if self._codec else len(fragment.own)
-        return Update(fragment, self._pool.take(size), self._context.empty(1, CPU), self._codec)
+        distance = self._spare_distances.pop() if self._spare_distances else self._context.empty(1, CPU)
+        return Update(fragment, self._pool.take(size), distance, self._codec)
 
     def updates_in_flight(self) -> list[int]:
         return [update.number for update, _ in self._pushes]
@@ -190,7 +192,7 @@ class ServerExchange:
             if not done.exception() and done.result() and client.leases.confirm(session, fragment.index, trained):
                 client.heartbeats.report_soon()
 
-        future = self._submit(calls, session)
+        future = client.transfers.queue(calls, session)
         future.add_done_callback(confirm)
         self._pushes.append((update, future))
         traffic.fetch = None
@@ -210,6 +212,7 @@ class ServerExchange:
         self._steps += 1
         self._client.vitals.note_step(self._context.stopwatch.step_seconds)
         self._reap_pushes()
+        self._client.transfers.flush()
 
     def prefetch(self, steps_left: Callable[[Fragment], int]) -> None:
         """It looks at most half a period ahead, which bounds the pushes that can pile up, and so their memory."""
@@ -313,7 +316,7 @@ class ServerExchange:
                 barrier()
                 yield from fetch()
 
-            traffic.fetch = self._submit(calls)
+            traffic.fetch = self._client.transfers.queue(calls)
             traffic.own_exchanges = self._exchanges
         return traffic.fetch
 
@@ -327,7 +330,7 @@ class ServerExchange:
                     return False
                 delivery = fetch.result()
                 assert delivery
-                traffic.fetched = Fetched(delivery, traffic.own_exchanges)
+                traffic.fetched = Fetched(fetch, delivery, traffic.own_exchanges)
             # Others are of a center that has since restarted, or moved on without this worker.
             stale = [traffic for traffic in wanted if traffic.session != self._session.number]
             if not stale:
@@ -370,6 +373,7 @@ class ServerExchange:
                 self._context.state.guard.note_accepted(self._session.worker, fragment.start, distance, ends_period)
                 self._context.state.health.exchanges += fragment.index == 0
                 self._pool.give(update.data)  # a void one's may still be being filled
+                self._spare_distances.append(update.distance)
 
 
 def _worker_count(traffic: Traffic) -> int:

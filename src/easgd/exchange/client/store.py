@@ -43,9 +43,16 @@ class LocalStore:
         self, values: Tensor, fragments: list[Fragment], codec: Codec | None = None, offsets: Tensor | None = None
     ) -> None:
         """`offsets` has zeroed room for all fragments' encodings, if there is a codec."""
-        self.values, self.fragments, self.codec, self.dtype = values, fragments, codec, values.dtype
+        self.values = values
+        self.fragments = fragments
+        self.codec = codec
+        self.dtype = values.dtype
         sizes = [codec.bytes_for(len(fragment.own)) for fragment in fragments] if codec else []
         self._offsets = () if offsets is None else offsets.split(sizes)
+        self._views = [
+            OffsetVector(values[fragment.kept], self._offsets[fragment.index] if codec else None, codec)
+            for fragment in fragments
+        ]
         self._lock = threading.Lock()
 
     @classmethod
@@ -59,8 +66,7 @@ class LocalStore:
 
     def view(self, fragment: Fragment) -> OffsetVector:
         """Good while no fetch of that fragment is under way."""
-        offset = self._offsets[fragment.index] if self.codec else None
-        return OffsetVector(self.values[fragment.kept], offset, self.codec)
+        return self._views[fragment.index]
 
     def read(self, fragment: Fragment, span: slice) -> Tensor:
         """Safe during a fetch: each value is old or new."""
@@ -75,7 +81,7 @@ class LocalStore:
     def apply(self, fragment: Fragment, span: slice, answer: Answer | None, offset: Buffer = b"") -> None:
         with self._lock:
             if answer:
-                answer.apply_(self.values[fragment.kept][span])
+                answer.apply_(self.view(fragment).base[span])
             if self.codec:
                 part = self.codec.part(self._offsets[fragment.index], span)
                 part.copy_(tensor_of(offset)) if len(offset) else part.zero_()

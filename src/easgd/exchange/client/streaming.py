@@ -18,6 +18,7 @@ from easgd.protocol import messages as m
 from easgd.rules.elastic import Rates
 from easgd.rules.pacing import WIRES
 
+CODECS = {wire: Codec(wire) for wire in BITS}
 QUICK_SECONDS = 2.0
 """If an exact copy of the center takes longer than this, leaving and looking at the center use 8-bit differences."""
 
@@ -32,7 +33,7 @@ class StreamingServerExchange(ServerExchange):
         self._is_last_round = self._is_last_exact = False
 
     def _new_copy(self) -> MirroredCopy:
-        self._codec = Codec(self.wish)
+        self._codec = CODECS[self.wish]
         return MirroredCopy(self._store, self._traffic, self.wish, may_start_rounded=BITS[self.wish] <= 8)
 
     def is_back(self, fragment: Fragment) -> bool:
@@ -55,8 +56,9 @@ class StreamingServerExchange(ServerExchange):
 
     def new_update(self, fragment: Fragment) -> Update:
         fine: Wire = "float32" if self._is_last_exact else "int8"
-        self._codec = Codec(max(fine, self.wish, key=BITS.__getitem__) if self._is_last_round else self.wish)
-        self._traffic[fragment.index].wire = self._codec.wire
+        wire = max(fine, self.wish, key=BITS.__getitem__) if self._is_last_round else self.wish
+        self._codec = CODECS[wire]
+        self._traffic[fragment.index].wire = wire
         return super().new_update(fragment)
 
     def send(self, update: Update, *, leaving: bool = False) -> None:

@@ -68,7 +68,7 @@ class _Joining:
 
 
 class TransferLane:
-    """Any thread may call `join`, `submit`, `close` and `fail`. After one failure, every transfer fails with it."""
+    """Any thread may call the methods from `join` to `fail`. After one failure, every transfer fails with it."""
 
     def __init__(self, channel: Channel, session: Session, news: News, leases: LeaseQueue, timeout: float) -> None:
         self.channel = channel
@@ -112,14 +112,26 @@ class TransferLane:
         self.wake()
 
     def submit(self, calls: Callable[[], Iterator[Call]], session: int | None = None) -> Future[Delivery | None]:
+        future = self.queue(calls, session)
+        self.wake()
+        return future
+
+    def queue(self, calls: Callable[[], Iterator[Call]], session: int | None = None) -> Future[Delivery | None]:
+        """Like `submit`, but the transfer may wait for `flush`.
+
+        This lane's thread competes for Python's lock, so a step ends sooner if it wakes the lane last of all.
+        """
         transfer = Transfer(calls, session)
         with self._lock:
             if self.failure or self._is_closing:
                 transfer.future.set_exception(self.failure or ExchangeError("this worker has left the center"))
             else:
                 self._queued.append(transfer)
-        self.wake()
         return transfer.future
+
+    def flush(self) -> None:
+        if self._queued:
+            self.wake()
 
     def close(self) -> None:
         """It completes the transfers that it has, until its channel's deadline."""
