@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.lab import Lab, isolate, keep_figures
-from benchmarks.overhead import cost, launches, lstm_rate, transformer_rate
+from benchmarks.overhead import cost, fragment, launches, lstm_rate, transformer_rate
 
 MODULE = "benchmarks.overhead"
 MILLIONS = 250
@@ -34,6 +34,8 @@ def run_case(folder: str, kind: str, exchange: str, device_type: str, small: boo
             )
         if kind == "lstm":
             figures = lstm_rate.step_rate(dist.get_rank())
+        elif kind == "fragment":
+            figures = fragment.compare()
         elif kind == "stand-in":
             figures = cost.on_the_stand_in(millions, settings)
         elif kind == "launches":
@@ -87,6 +89,7 @@ def main() -> None:
         "allreduce": ("cost", "gloo", cost.CASES | WHOLE),
         "stand_in": ("stand-in", "", OFFLOADED),
         "island_launches": ("launches", "", launches.CASES),
+        "small_fragment": ("fragment", "", {"streaming, int2": {}}),
         "step_rate": ("lstm", "gloo", {"lstm": {}}),
     }
     on_gpu = {

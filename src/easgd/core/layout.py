@@ -196,14 +196,19 @@ class Layout:
         self._fill(self.views(flat := self.empty()), parts)
         return flat
 
+    def overlapping(self, start: int, stop: int) -> range:
+        """The indices of the tensors that have values in that part of the flat order."""
+        return range(bisect_right(self._offsets, start) - 1, bisect_left(self._offsets, stop))
+
     def match(self, tensors: Sequence[Tensor | None], start: int, *flats: Tensor) -> list[list[Tensor]]:
         """The parts of `tensors` that the flat vectors stand for from `start` on, then the matching views of each.
 
         `tensors` has one entry for each of this layout's, of the same shape. An entry that is None is left out.
         """
         size = len(flats[0])
-        stop, lists = start + size, [list[Tensor]() for _ in range(1 + len(flats))]
-        for index in range(bisect_right(self._offsets, start) - 1, bisect_left(self._offsets, stop)):
+        stop = start + size
+        lists = [list[Tensor]() for _ in range(1 + len(flats))]
+        for index in self.overlapping(start, stop):
             if (tensor := tensors[index]) is None:
                 continue
             shard, rows = self.shard(index, tensor), self._rows[index]

@@ -5,7 +5,7 @@ Copies run on a stream of their own and are ordered by events, so the thread tha
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -75,12 +75,12 @@ class Staging:
     def pool(self, dtype: torch.dtype, device: torch.device) -> BufferPool:
         return BufferPool(lambda size: self.empty(size, dtype, device))
 
-    @contextmanager
-    def on_device(self, tensor: Tensor, *, read: bool = True, write: bool = False) -> Iterator[Tensor]:
+    def on_device(self, tensor: Tensor, *, read: bool = True, write: bool = False) -> AbstractContextManager[Tensor]:
         """`tensor` itself if it is on the device. Otherwise a buffer that is filled from it, or copied back to it."""
-        if tensor.device == self.device:
-            yield tensor
-            return
+        return nullcontext(tensor) if tensor.device == self.device else self._staged(tensor, read, write)
+
+    @contextmanager
+    def _staged(self, tensor: Tensor, read: bool, write: bool) -> Iterator[Tensor]:
         if self._stream is None:  # an accelerator without CUDA's streams
             yield (staged := tensor.to(self.device))
             if write:

@@ -13,8 +13,10 @@ from easgd.core.fragments import Fragment, tiles
 from easgd.exchange.base import Exchange, ExchangeContext, Restart, Round, Update
 from easgd.exchange.state import DelayedState, NamedRuns
 from easgd.optim.local import LocalStep
+from easgd.optim.small_snapshot import SmallSnapshot
 from easgd.optim.stepper import Stepper
 from easgd.rules.delayed import DelayedCoupling, add_center_momentum_
+from easgd.rules.elastic import pull_worker_
 
 
 class DelayedStepper(Stepper):
@@ -23,6 +25,7 @@ class DelayedStepper(Stepper):
         assert isinstance(context.options.coupling, DelayedCoupling)
         self._coupling = context.options.coupling
         self._pool = self.staging.pool(self.layout.dtype, self.staging.state_device)
+        self._small = [SmallSnapshot.if_suited(context, fragment) for fragment in context.fragments]
         saved = self.state.delayed
         named = {kind: runs for kind, runs in self.state.named.items() if kind in vars(saved)}
         self.state.delayed = DelayedState()
@@ -64,8 +67,9 @@ class DelayedStepper(Stepper):
         for own in self.context.states:
             own.finish_preparing()
             own.was_sent = False
-        for snapshot in self.state.delayed.snapshots.values():
-            self._pool.give(snapshot)
+        for fragment in self.context.fragments:
+            if (snapshot := self.state.delayed.snapshots.get(fragment.start)) is not None:
+                self._release(fragment, snapshot)
         self.state.delayed = DelayedState()
 
     def _step(self, local_step: Callable[[], Any]) -> Any:
@@ -106,7 +110,11 @@ class DelayedStepper(Stepper):
             return
         del self.state.delayed.pull_at[fragment.start]
         # A center that has restarted from an older snapshot would pull the worker back to that.
-        if collected.holds_last_gap:
+        if collected.holds_last_gap and (small := self._small[fragment.index]):
+            snapshot.sub_(center.read(slice(0, len(fragment))))
+            weights, gaps = small.views()
+            pull_worker_(weights, gaps, collected.rates.alpha, self.state.step // self.schedule.tau)
+        elif collected.holds_last_gap:
             scratch = self._scratch(fragment)
             with self.staging.on_device(snapshot) as staged:
 
@@ -114,19 +122,34 @@ class DelayedStepper(Stepper):
                     return torch.sub(staged[span], center.read(span, scratch), out=scratch[: span.stop - span.start])
 
                 self._pull_(fragment, gap_at, collected)
+        if collected.holds_last_gap:
             self.layout.clamp_variances()
-        self._pool.give(snapshot)
+        self._release(fragment, snapshot)
+
+    def _new_snapshot(self, fragment: Fragment) -> Tensor:
+        small = self._small[fragment.index]
+        return small.values if small else self._pool.take(len(fragment.own))
+
+    def _release(self, fragment: Fragment, snapshot: Tensor) -> None:
+        if not self._small[fragment.index]:
+            self._pool.give(snapshot)
 
     def _take_snapshot(self, fragment: Fragment, center: OffsetVector, collected: Round, last: bool) -> Update:
-        update, snapshot = self.exchange.new_update(fragment), self._pool.take(len(fragment.own))
+        update = self.exchange.new_update(fragment)
+        snapshot = self._new_snapshot(fragment)
         trail, is_new_trail = self._trail_for(fragment, collected, last)
         with ExitStack() as stack:
             staged = stack.enter_context(self.staging.on_device(snapshot, read=False, write=not last))
             data = stack.enter_context(self.staging.on_device(update.data, read=False, write=True))
             if trail is not None:
                 trail = stack.enter_context(self.staging.on_device(trail, read=not is_new_trail, write=True))
-            self.stripes.read_(staged, fragment)
-            distance, leads, codec = update.distance, self._leads(), update.codec
+            if small := self._small[fragment.index]:
+                small.take()
+            else:
+                self.stripes.read_(staged, fragment)
+            distance = update.distance
+            leads = self._leads()
+            codec = update.codec
             limit, has_history = self._limit(collected)
 
             def prepare() -> None:
@@ -142,7 +165,7 @@ class DelayedStepper(Stepper):
             else:
                 prepare()
         if last:
-            self._pool.give(snapshot)
+            self._release(fragment, snapshot)
         else:
             self.state.delayed.snapshots[fragment.start] = snapshot
         return update
@@ -242,7 +265,7 @@ class DelayedStepper(Stepper):
 
         delayed = self.state.delayed
         if offsets := overlapping("snapshots"):
-            delayed.snapshots[fragment.start] = cut("snapshots", offsets, self._pool.take(len(fragment.own)))
+            delayed.snapshots[fragment.start] = cut("snapshots", offsets, self._new_snapshot(fragment))
             delayed.pull_at[fragment.start] = min(saved.pull_at[offset] for offset in offsets)
         if (offsets := overlapping("trails")) and self._has_momentum(fragment):
             delayed.trails[fragment.start] = cut("trails", offsets, self._new_trail(fragment))
