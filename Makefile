@@ -19,7 +19,7 @@ train: install
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m easgd.train +experiment=lstm $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 5 --maxschedchunk 1 $(ARGS)
 
 # With no .venv these two use the Python at hand and the kit, and install nothing. So they run with no network.
 GPU_PYTHON = PYTHONPATH=$(CURDIR)/src$(if $(wildcard $(VENV)/.installed), $(BIN)/python,:$(CURDIR)/gpu-kit $(PYTHON))

@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import subprocess
 import sys
@@ -18,6 +19,7 @@ with suppress(ImportError):  # the GPU tests run without it
     settings.load_profile("seeded")
 
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 os.environ.pop("EASGD_TOKEN", None)
 torch.set_num_threads(1)
@@ -27,8 +29,9 @@ def pytest_configure(config):
     if hasattr(config, "workerinput"):
         if "support.preload" in sys.modules:
             processes.fork_server()
-    else:  # xdist's workers share it, and so prepare each data set once
-        os.environ["XDG_CACHE_HOME"] = str(processes.scratch_folder())
+        return
+    # xdist's workers share it, and so prepare each data set once.
+    os.environ["XDG_CACHE_HOME"] = os.environ["EASGD_TEST_SHARED"] = str(processes.scratch_folder())
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -39,6 +42,11 @@ def pytest_xdist_setupnodes():
     import support.preload  # noqa: F401
 
     ThreadExecModel.subprocess = SimpleNamespace(Popen=forks.Fork, PIPE=subprocess.PIPE)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no core idles at the end."""
+    items.sort(key=lambda item: not item.get_closest_marker("e2e"))
 
 
 def pytest_collection_finish():
@@ -63,3 +71,16 @@ def _reap_processes():
             continue
         for member in family:
             processes.kill(member)
+
+
+@pytest.fixture
+def constants():
+    """`constants["easgd.module.NAME"] = value` holds in each process that the test forks from then on."""
+    yield processes.constants
+    processes.constants.clear()
+
+
+@pytest.fixture
+def patient_center(constants):
+    """A center takes no rows back from a slow worker, so the rows that are trained do not depend on timing."""
+    constants["easgd.server.members.STRAGGLER_SECONDS"] = math.inf

@@ -1,19 +1,47 @@
 """Jobs across hosts made of network namespaces. Each scene runs in a process that is cut off from the real network."""
 
+import ctypes
 import os
 import sys
 from pathlib import Path
 
 import psutil
 
-from benchmarks.lab import Lab, isolate, shell, wait_until
+from benchmarks.lab import _INSIDE, REPOSITORY, Lab, isolate, shell, wait_until
 from support import runs
+from support.forks import Fork
+from support.processes import fork_torchruns_workers
 
+CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
 ENDLESS = ["train.epochs=600", "checkpoint.every_steps=10", "eval.every_epochs=200"]
 
 
 def output(lab, name):
     return (lab.folder / f"{name}.log").read_text()
+
+
+def fork(lab, name, host, *arguments, env):
+    """`python arguments` on that host."""
+    with (lab.folder / f"{name}.log").open("ab") as log:
+        options = {"env": os.environ | env, "cwd": REPOSITORY, "stdout": log, "stderr": log}
+        process = Fork([sys.executable, *arguments], prepare=host.enter, **options)
+    lab.adopt(process.pid)
+    return process
+
+
+def start_node(lab, name, host, *arguments, env):
+    """The script ends in a `torchrun` that only notes how it was called. A fork of the real one takes over from it."""
+    stand_in = lab.folder / name / "torchrun"
+    stand_in.parent.mkdir()
+    stand_in.write_text('#!/bin/sh\nprintf "%s\\0" "$@" > "$0.arguments"\nenv -0 > "$0.environment"\n')
+    stand_in.chmod(0o755)
+    path = os.pathsep.join(map(str, [stand_in.parent, Path(sys.executable).parent, os.environ["PATH"]]))
+    env = env | {"PATH": path, "PYTHONPATH": str(REPOSITORY / "tests")}
+    assert lab.start(name, *host.prefix, "launch/node.sh", *arguments, env=env).wait(150) == 0
+    flags, variables = (
+        stand_in.with_suffix(end).read_text().split("\0")[:-1] for end in (".arguments", ".environment")
+    )
+    return fork(lab, name, host, "-m", "torch.distributed.run", *flags, env=dict(v.split("=", 1) for v in variables))
 
 
 def elastic(lab):
@@ -22,10 +50,9 @@ def elastic(lab):
 
     def start(number):
         folder = lab.folder / f"run-{number}"
-        script = ["launch/node.sh", f"{hosts[0].address}:29400", "1:3", 1, *runs.TOY, f"run.dir={folder}", *ENDLESS]
-        return lab.start(
-            f"node-{number}", *hosts[number].prefix, *script, env=runs.toy_environment(folder, step_seconds=0.03)
-        )
+        arguments = [f"{hosts[0].address}:29400", "1:3", 1, *runs.TOY, f"run.dir={folder}", *ENDLESS]
+        environment = runs.toy_environment(folder, step_seconds=0.1)
+        return start_node(lab, f"node-{number}", hosts[number], *arguments, env=environment)
 
     def steps(number):
         return sum(len(runs.rows_seen(lab.folder / f"run-{number}", rank)) for rank in range(2))
@@ -47,10 +74,10 @@ def elastic(lab):
 
 
 def start_ranks(lab, hosts, masters, **env):
-    job = [sys.executable, "-m", "easgd.train", *runs.TOY, f"run.dir={lab.folder / 'run'}"]
+    job = ["-m", "easgd.train", *runs.TOY, f"run.dir={lab.folder / 'run'}"]
     launch = {"MASTER_PORT": "29500", "WORLD_SIZE": str(len(hosts)), **env}
     return [
-        lab.start(f"rank-{rank}", *host.prefix, *job, env=launch | {"RANK": str(rank), "MASTER_ADDR": master})
+        fork(lab, f"rank-{rank}", host, *job, env=launch | {"RANK": str(rank), "MASTER_ADDR": master})
         for rank, (host, master) in enumerate(zip(hosts, masters, strict=True))
     ]
 
@@ -74,17 +101,23 @@ def walled_off(lab):
 
 
 def no_master(lab):
-    job = [sys.executable, "-m", "easgd.train", *runs.TOY, f"run.dir={lab.folder / 'run'}", "exchange.timeout=2"]
+    job = ["-m", "easgd.train", *runs.TOY, f"run.dir={lab.folder / 'run'}", "exchange.timeout=2"]
     launch = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", "WORLD_SIZE": "2", "RANK": "1"}
-    assert lab.start("rank", *job, env=launch).wait(150) == 1
+    assert fork(lab, "rank", lab.host(), *job, env=launch).wait(150) == 1
     assert "cannot reach rank 0's node at localhost:29500" in output(lab, "rank") and "--local-addr" in output(
         lab, "rank"
     )
 
 
-if __name__ == "__main__":
-    isolate("cluster.scenes")
+def play(scene, folder):
+    """For a process with one thread, which this moves into a new user namespace and a new network namespace."""
+    user, group = os.getuid(), os.getgid()
+    assert ctypes.CDLL(None).unshare(CLONE_NEWUSER | CLONE_NEWNET) == 0
+    for name, text in {"setgroups": "deny", "uid_map": f"0 {user} 1", "gid_map": f"0 {group} 1"}.items():
+        Path("/proc/self", name).write_text(text)
+    os.environ[_INSIDE] = "1"
+    isolate(__name__)
     del os.environ["GLOO_SOCKET_IFNAME"]
-    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    with Lab(Path(sys.argv[2])) as lab:
-        globals()[sys.argv[1]](lab)
+    fork_torchruns_workers()
+    with Lab(folder) as lab:
+        scene(lab)

@@ -12,7 +12,6 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from easgd.cli.settings import load
 from easgd.data.tokens import UNKNOWN, train_tokenizer
 from easgd.tasks.classification import classification_totals, per_label_metrics
 from easgd.tasks.models.convnet import augment
@@ -20,6 +19,8 @@ from easgd.util.errors import UsageError
 from support import runs
 from support.centers import Center
 from support.processes import command
+from support.settings import quick_load
+from support.shared import once
 
 WORDS = {"=fruit": "apple pear plum", "007": "hammer saw drill", "动物": "cat dog horse"}
 SMALL = ["model.hidden_size=16", "model.embedding_size=16", "model.dropout=0", "train.batch_size=16", "train.epochs=8"]
@@ -57,7 +58,10 @@ def predicted(model, path):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Moved away from its run, and its data deleted."""
-    folder = tmp_path_factory.mktemp("texts")
+    return once("classifier", lambda: moved_model(tmp_path_factory.mktemp("texts")))
+
+
+def moved_model(folder):
     assert train(folder / "run", "lstm", write_texts(folder / "texts.csv"), *SMALL)["accuracy"] == 1
     (folder / "texts.csv").unlink()
     return shutil.move(folder / "run" / "model", folder / "moved")
@@ -108,7 +112,7 @@ def test_a_failure_leaves_an_earlier_output_whole(model, tmp_path):
 
 @pytest.mark.parametrize("exchange", ["allreduce", "server"])
 def test_multi_label_data_gives_figures_and_predictions_for_each_label(tmp_path, exchange):
-    settings = [write_texts(tmp_path / "texts.csv", 2), *SMALL, "train.epochs=14", f"exchange={exchange}"]
+    settings = [write_texts(tmp_path / "texts.csv", 2), *SMALL, "train.epochs=10", f"exchange={exchange}"]
     metrics = train(tmp_path / "run", "lstm", *settings)
     assert min(metrics[f"{figure}/{label}"] for figure in ("precision", "recall", "f1") for label in WORDS) > 0.8
     (tmp_path / "in.txt").write_text("the plum and the horse\n")
@@ -124,7 +128,9 @@ def test_per_label_figures_on_a_worked_example():
 
 
 def test_balanced_sampling_draws_each_class_equally_often(tmp_path):
-    task = load(["+experiment=lstm", write_texts(tmp_path / "texts.csv", weights=[20, 1, 1]), "data.balance=true"])[1]()
+    task = quick_load(
+        ["+experiment=lstm", write_texts(tmp_path / "texts.csv", weights=[20, 1, 1]), "data.balance=true"]
+    )[1]()
     generator = torch.Generator().manual_seed(0)
     labels = torch.cat([task.batch("train", rows)[-1] for _ in range(10) for rows in task.epoch(64, generator)])
     assert (labels.bincount() / len(labels)).tolist() == pytest.approx([1 / 3] * 3, abs=0.03)
@@ -148,7 +154,9 @@ def test_word_vectors_start_the_embedding_and_may_stay(tmp_path, header, frozen)
 def test_bad_word_vectors_are_refused(tmp_path, content, message):
     (tmp_path / "vectors").write_text(content)
     with pytest.raises(UsageError, match=message):
-        load(["+experiment=lstm", write_texts(tmp_path / "texts.csv"), f"data.vectors={tmp_path / 'vectors'}"])[1]()
+        quick_load(["+experiment=lstm", write_texts(tmp_path / "texts.csv"), f"data.vectors={tmp_path / 'vectors'}"])[
+            1
+        ]()
 
 
 @pytest.mark.parametrize(
@@ -176,6 +184,7 @@ def write_images(folder, count):
             )
 
 
+@pytest.mark.e2e
 def test_images_train_and_are_classified_from_a_folder_or_an_archive(tmp_path):
     write_images(tmp_path / "set/train", 40)
     write_images(tmp_path / "set/test", 3)
@@ -184,15 +193,15 @@ def test_images_train_and_are_classified_from_a_folder_or_an_archive(tmp_path):
     (tmp_path / "set/train/red/.DS_Store").touch()
     with tarfile.open(tmp_path / "set.tar.gz", "w:gz") as archive:
         archive.add(tmp_path / "set", "set")
-    settings = ["model.image_size=8", "model.channels=[8]", "train.batch_size=8", "train.epochs=30", "eval.metric=loss"]
-    tasks = [load(["+experiment=cifar", f"data.train={tmp_path / name}"])[1]() for name in ("set", "set.tar.gz")]
+    settings = ["model.image_size=8", "model.channels=[8]", "train.batch_size=8", "train.epochs=15", "eval.metric=loss"]
+    tasks = [quick_load(["+experiment=cifar", f"data.train={tmp_path / name}"])[1]() for name in ("set", "set.tar.gz")]
     assert tasks[0].fingerprint() == tasks[1].fingerprint() and [tasks[0].size(s) for s in ("val", "test")] == [8, 6]
     assert train(tmp_path / "run", "cifar", f"data.train={tmp_path / 'set'}", *settings)["accuracy"] == 1
     rows = predicted(tmp_path / "run", tmp_path / "set/test")
     assert [row["prediction"] for row in rows] == [row["path"].partition("/")[0] for row in rows] and len(rows) == 6
     (tmp_path / "set/train/red/broken.png").write_text("no image")
     with pytest.raises(UsageError, match=r"red/broken\.png"):
-        load(["+experiment=cifar", f"data.train={tmp_path / 'set'}"])[1]()
+        quick_load(["+experiment=cifar", f"data.train={tmp_path / 'set'}"])[1]()
 
 
 def test_augmentation_only_shifts_and_mirrors():
@@ -218,7 +227,7 @@ def finetune_settings(folder):
 def test_a_standalone_center_gets_no_frozen_weights_and_its_export_predicts_like_the_workers(tmp_path):
     center, settings = Center(tmp_path / "center"), finetune_settings(tmp_path)
     settings += ["exchange=server", f"exchange.address={center.address}", f"run.dir={tmp_path / 'worker'}"]
-    worker = command("easgd.train", "+experiment=finetune", *settings, "train.epochs=4")
+    worker = command("easgd.train", "+experiment=finetune", *settings, "train.epochs=1")
     assert worker.wait() == 0, worker.output
     assert [path.name for path in center.folder.glob("model/*.safetensors")] == ["trained.safetensors"]
     assert not any("embeddings" in name for name in load_file(center.folder / "model" / "trained.safetensors"))
@@ -226,12 +235,13 @@ def test_a_standalone_center_gets_no_frozen_weights_and_its_export_predicts_like
     assert predicted(center.folder, tmp_path / "texts.csv") == predicted(whole.parent, tmp_path / "texts.csv")
 
 
+@pytest.mark.e2e
 def test_a_hugging_face_model_sends_only_what_trains_and_exports_for_from_pretrained(tmp_path):
     import transformers
 
     settings = finetune_settings(tmp_path)
     assert (
-        train(tmp_path / "run", "finetune", *settings, "train.epochs=40", "easgd.wire=null", "easgd.tau=4")["accuracy"]
+        train(tmp_path / "run", "finetune", *settings, "train.epochs=12", "easgd.wire=null", "easgd.tau=4")["accuracy"]
         == 1
     )
 

@@ -26,6 +26,7 @@ def assert_same(*weights):
         torch.testing.assert_close(weights[0], other, rtol=0, atol=0)
 
 
+@pytest.mark.e2e
 def test_islands_of_both_kinds_exchange_by_all_reduce_save_whole_models_and_resume(base, tmp_path):
     options = {"lora": False, "learning_rate": 0.003, "eval_strategy": "steps", "eval_steps": 6, "save_steps": 6}
     options |= {"max_steps": 12, "load_best_model_at_end": True, "greater_is_better": True, "logging_steps": 2}
@@ -56,7 +57,7 @@ def test_an_island_weighs_its_tokens_as_one_rank_with_twice_the_batch_does(base,
 
 
 @pytest.mark.parametrize("data", [None, hub.Stream()], ids=["rows", "a stream"])
-def test_islands_share_a_centers_job_and_end_with_its_adapter(base, tmp_path, data):
+def test_islands_share_a_centers_job_and_end_with_its_adapter(base, tmp_path, data, patient_center):
     center, folders = Center(tmp_path / "center"), [tmp_path / "fsdp2", tmp_path / "ddp"]
     options = {"data": data, "max_steps": 30, "eval_strategy": "steps", "eval_steps": 10, "save_steps": 4}
     options |= {"company": folders, "pace": 0.05, "accelerator_config": {"dispatch_batches": False}}
@@ -66,7 +67,7 @@ def test_islands_share_a_centers_job_and_end_with_its_adapter(base, tmp_path, da
     exports = center.folder / "model", folders[0] / "final", folders[1] / "final"
     assert_same(*(result["weights"] for result in results), *(hub.load_adapter(base, path) for path in exports))
     seen = Counter(hub.rows_seen(folders[0]) + hub.rows_seen(folders[1]))
-    assert len(seen) == hub.ROWS and seen.total() < 1.3 * hub.ROWS and all(map(hub.rows_seen, folders))
+    assert seen == dict.fromkeys(range(hub.ROWS), 1) and all(map(hub.rows_seen, folders))
     assert runs.summary(center.folder)["workers"] == 2 and results[0]["loss"] < 4
     assert (folders[0] / "checkpoint-4" / "easgd_job.json").exists()
 

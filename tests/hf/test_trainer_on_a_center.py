@@ -30,7 +30,8 @@ def assert_same(*weights):
         torch.testing.assert_close(weights[0], other, rtol=0, atol=0)
 
 
-def test_unlike_machines_share_one_budget_and_end_with_one_model(base, tmp_path):
+@pytest.mark.e2e
+def test_unlike_machines_share_one_budget_and_end_with_one_model(base, tmp_path, patient_center):
     center, fast, slow = Center(tmp_path / "center"), tmp_path / "fast", tmp_path / "slow"
     first = machine(base, center, fast, pace=0.02, company=[slow], report_to="tensorboard", **EVALUATING)
     wait_until(lambda: (fast / "here").exists() or not first.running, "the first machine")
@@ -40,7 +41,7 @@ def test_unlike_machines_share_one_budget_and_end_with_one_model(base, tmp_path)
     one, two = first.result(), second.result()
 
     seen = Counter(hub.rows_seen(fast) + hub.rows_seen(slow))
-    assert len(seen) == hub.ROWS and min(seen.values()) == 2 and seen.total() < 2.6 * hub.ROWS
+    assert seen == dict.fromkeys(range(hub.ROWS), 2)
     assert len(hub.rows_seen(fast)) > len(hub.rows_seen(slow)) > 0
     assert "epochs=9.0 is ignored: the job's is 2.0" in second.output and "learning_rate=0.5 is ign" in second.output
     assert 0.015 < max(two["rates"]) <= 0.02 and min(two["rates"]) < 0.008 and min(one["rates"]) < 0.001
@@ -60,6 +61,7 @@ def test_unlike_machines_share_one_budget_and_end_with_one_model(base, tmp_path)
     assert runs.curves(center.folder, "worker-fast")["worker/loss"] and list(fast.glob("runs/*/events.*"))
 
 
+@pytest.mark.e2e
 def test_a_killed_machines_rows_are_trained_again_and_it_resumes(base, tmp_path):
     center, stays, dies = Center(tmp_path / "center", "--lost-after", 2), tmp_path / "stays", tmp_path / "dies"
     shared = {"num_train_epochs": 1, "save_steps": 4, "resume": True, "pace": 0.05}
@@ -138,13 +140,13 @@ def test_another_base_adapter_or_data_set_is_refused_by_its_difference(base, tmp
     assert "the adapter's r is" in of_rank and "training rows" in of_data
 
 
-def test_a_stream_is_shared_by_row_numbers(base, tmp_path):
+def test_a_stream_is_shared_by_row_numbers(base, tmp_path, patient_center):
     center, folders = Center(tmp_path / "center"), [tmp_path / "a", tmp_path / "b"]
     options = {"data": hub.Stream(), "max_steps": 75, "company": folders, "pace": 0.02}
     assert_same(*(child.result()["weights"] for child in [machine(base, center, f, **options) for f in folders]))
     seen = [Counter(hub.rows_seen(folder)) for folder in folders]
     expected = Counter(number % hub.ROWS for number in range(300))
-    assert all(seen) and seen[0] + seen[1] >= expected and (seen[0] + seen[1]).total() < 340
+    assert all(seen) and seen[0] + seen[1] == expected
 
 
 @given(st.integers(1, 9), st.lists(st.integers(0, 40), max_size=20))
@@ -185,6 +187,7 @@ def supervised(base, folder, address, batch_size):
     return hub.trained(trainer.model), [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
+@pytest.mark.e2e
 def test_the_mixin_makes_trls_trainer_elastic(base, tmp_path):
     center = Center(tmp_path / "center")
     weights, losses = Child(supervised, base, tmp_path / "a", center.address, 4).result()

@@ -21,6 +21,7 @@ def start(base, folder, per_rank=lambda rank: {}, **options):
     return ranks
 
 
+@pytest.mark.e2e
 def test_ranks_exchange_in_place_of_ddp_and_evaluate_and_save_the_center(base, tmp_path):
     options = {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_steps": 7}
     one, two = (rank.result() for rank in start(base, tmp_path, lambda rank: {"pace": 0.02 * rank}, **options))

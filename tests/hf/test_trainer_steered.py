@@ -8,9 +8,10 @@ from support.centers import Center
 from support.processes import Child, command, wait_until
 
 
+@pytest.mark.e2e
 def test_its_adapter_is_pulled_its_rate_changed_and_a_machine_retired(base, tmp_path):
     center, folders = Center(tmp_path / "center"), {name: tmp_path / name for name in "ab"}
-    options = {"num_train_epochs": 1000, "pace": 0.02, "lr_scheduler_type": "constant", "save_strategy": "no"}
+    options = {"num_train_epochs": 1000, "pace": 0.05, "lr_scheduler_type": "constant", "save_strategy": "no"}
     a, b = (Child(hub.script, base, folders[n], {"server": center.address, "worker_id": n}, options) for n in "ab")
     wait_until(lambda: all(len(hub.rows_seen(folder)) > 40 for folder in folders.values()), "both machines")
 
@@ -20,10 +21,11 @@ def test_its_adapter_is_pulled_its_rate_changed_and_a_machine_retired(base, tmp_
     order("pull", center.address, "--output", tmp_path / "early")
     assert all(weight.any() for weight in hub.load_adapter(base, tmp_path / "early").values())
     order("control", center.address, "set", "optimizer.lr=0.001")
-    rows = len(hub.rows_seen(folders["b"]))
     order("control", center.address, "retire", "a")
     assert a.result()["loss"] < 5 and b.running
-    wait_until(lambda: len(hub.rows_seen(folders["b"])) > rows + 400, "more steps")
+    wait_until((folders["b"] / "new-rate").exists, "the new rate")
+    rows = len(hub.rows_seen(folders["b"]))
+    wait_until(lambda: len(hub.rows_seen(folders["b"])) > rows + 20, "more steps")
     order("control", center.address, "finish")
     assert (b.result()["rates"][0], b.result()["rates"][-1]) == (0.02, 0.001)
     speed = b.result()["speed"]

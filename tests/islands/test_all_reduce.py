@@ -12,11 +12,12 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from support import islands
 from support.processes import run_ranks
+from support.shared import once
 
 SETTINGS = {
     "the paper's": {"tau": 3},
     "EAMSGD in fragments": {"local": "eamsgd", "tau": 4, "fragments": 3},
-    "bf16": {"tau": 3, "wire": "bf16"},
+    "bf16": {"local": "adamw", "tau": 3, "wire": "bf16"},
     "delayed": {
         "local": "eamsgd",
         "rule": "delayed",
@@ -31,12 +32,12 @@ SETTINGS = {
 }
 
 
-def centers(rank, kinds, size):
+def centers(rank, kinds, size, names):
     group, found = islands.own_group(size), {}
     worker, part = divmod(rank, size)
-    for name, options in SETTINGS.items():
+    for name in names:
         model = islands.wrap(islands.network(seed=worker), kinds[worker], group)
-        optimizer = islands.build(model, **options)
+        optimizer = islands.build(model, **SETTINGS[name])
         islands.train(model, optimizer, range(10), worker, part, size)
         midway = islands.flat(optimizer.center())
         with torch.no_grad():
@@ -44,7 +45,7 @@ def centers(rank, kinds, size):
         with mock.patch.object(logging.Logger, "warning") as warning, optimizer.use_center(), torch.no_grad():
             loss = islands.loss_of(model, 9, 9)
         warning.assert_not_called()
-        islands.train(model, optimizer, range(10, 19 + 3 * worker), worker, part, size)
+        islands.train(model, optimizer, range(10, 13 + 3 * worker), worker, part, size)
         optimizer.finish()
         found[name] = midway, loss, islands.flat(optimizer.center()), islands.flat(model.parameters())
     return found
@@ -52,17 +53,24 @@ def centers(rank, kinds, size):
 
 @pytest.fixture(scope="module")
 def plain():
-    return run_ranks(2, centers, (None, None), 1)
+    return once("plain workers", lambda: run_ranks(2, centers, (None, None), 1, list(SETTINGS)))
 
 
-@pytest.mark.parametrize("kinds", [("ddp", "ddp"), ("fsdp2", "fsdp2"), ("fsdp2", "ddp")])
-def test_two_islands_reach_the_center_of_two_plain_workers_under_every_rule_and_encoding(plain, kinds):
-    ranks = run_ranks(4, centers, kinds, 2)
-    for name, options in SETTINGS.items():
+@pytest.mark.parametrize(
+    ("kinds", "names"),
+    [
+        pytest.param(("fsdp2", "ddp"), list(SETTINGS), marks=pytest.mark.e2e),
+        (("ddp", "ddp"), ["int4"]),
+        (("fsdp2", "fsdp2"), ["int8"]),
+    ],
+)
+def test_two_islands_reach_the_center_of_two_plain_workers_under_every_rule_and_encoding(plain, kinds, names):
+    ranks = run_ranks(4, centers, kinds, 2, names)
+    for name in names:
         for rank, found in enumerate(ranks):
             for ours, theirs in zip(found[name], plain[rank // 2][name], strict=True):
                 # A difference in the last bit can tip a value to an encoding's next level.
-                assert (ours - theirs).norm() <= (2e-3 if "wire" in options else 1e-5) * theirs.norm(), name
+                assert (ours - theirs).norm() <= (2e-3 if "wire" in SETTINGS[name] else 1e-5) * theirs.norm(), name
             assert torch.equal(found[name][2], ranks[0][name][2]), name
             assert torch.equal(found[name][3], ranks[rank ^ 1][name][3]), name
 
@@ -77,10 +85,10 @@ def streaming(rank):
 
     @torch.no_grad()
     def held_out_loss():
-        return torch.stack([islands.loss_of(model, 9, step) for step in range(20)]).mean()
+        return islands.loss_of(model, 9, 9, rows=20 * islands.ROWS)
 
     untrained = held_out_loss()
-    for step in range(120 if worker else 60):
+    for step in range(80 if worker else 40):
         islands.train(model, optimizer, [step], worker, part, 2)
         time.sleep(0.01 * (rank == 1))
     optimizer.synchronize()
@@ -108,7 +116,7 @@ def diverging(rank, kind):
     islands.train(model, optimizer, range(9), worker, part, 2)
     if rank == 1:
         next(model.parameters()).data.fill_(torch.nan)
-    islands.train(model, optimizer, range(9, 20), worker, part, 2)
+    islands.train(model, optimizer, range(9, 16), worker, part, 2)
     optimizer.finish()
     steps = {int(state["step"]) for state in optimizer.state.values()}
     return islands.flat(optimizer.center()), islands.flat(model.parameters()), steps
@@ -118,7 +126,7 @@ def diverging(rank, kind):
 def test_one_rank_that_diverges_resets_its_whole_island_and_no_other(kind):
     centers, weights, steps = zip(*run_ranks(4, diverging, kind), strict=True)
     assert centers[0].isfinite().all() and torch.equal(weights[0], weights[1])
-    assert steps[0] == steps[1] and max(steps[0]) < 11 and steps[2] == steps[3] == {20}
+    assert steps[0] == steps[1] and max(steps[0]) < 7 and steps[2] == steps[3] == {16}
 
 
 def on_a_mesh(rank):

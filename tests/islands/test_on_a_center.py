@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections import Counter
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ def alone_on_a_center(rank, kind, address, options, width=37):
     group = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")) if kind == "hybrid" else dist.group.WORLD
     model = islands.wrap(islands.network(width, seed), "fsdp2" if kind == "hybrid" else kind, group)
     optimizer = islands.build(model, server=address, **options)
-    islands.train(model, optimizer, range(14), 0, rank, size)
+    islands.train(model, optimizer, range(11), 0, rank, size)
     midway = islands.flat(optimizer.center())
     optimizer.finish()
     return midway, islands.flat(optimizer.center()), islands.flat(model.parameters()), optimizer.stats()
@@ -80,16 +81,17 @@ def test_an_island_takes_the_jobs_weights_and_order_and_every_rank_hears_a_refus
 
 def until_told(rank, kind, address, folder):
     model = islands.wrap(islands.network(), kind, dist.group.WORLD)
-    optimizer, step = islands.build(model, rule="streaming", server=address, worker_id=kind), 0
+    optimizer, step = islands.build(model, rule="streaming", tau=2, server=address, worker_id=kind), 0
     while True:
         islands.train(model, optimizer, [step := step + 1], len(kind), rank, 2)
-        time.sleep(0.01)
+        time.sleep(0.05)
         dist.all_reduce(is_told := torch.tensor(int((folder / "stop").exists())))
         if is_told:
             optimizer.finish()
             return islands.flat(model.parameters())
 
 
+@pytest.mark.e2e
 def test_an_island_outlasts_its_center_and_another_island_that_loses_a_rank(tmp_path):
     center = Center(tmp_path / "center")
     lasting, doomed = (start_ranks(2, until_told, kind, center.address, tmp_path) for kind in ("ddp", "fsdp2"))
@@ -124,7 +126,7 @@ def test_the_ranks_wait_for_a_download_that_outlasts_the_timeout(tmp_path):
         assert min(run_ranks(2, with_a_short_timeout, proxy.address)) > 5
 
 
-def sampling(rank, kind, address, batch_size):
+def sampling(rank, kind, address, batch_size, folder):
     model = islands.wrap(islands.network(), kind, dist.group.WORLD if kind else None)
     optimizer, seen = islands.build(model, rule="streaming", server=address), []
 
@@ -132,28 +134,31 @@ def sampling(rank, kind, address, batch_size):
         with torch.no_grad():
             return {"loss": islands.loss_of(model, 9, 9)}
 
-    sampler = easgd.ElasticSampler(optimizer, 401, batch_size, epochs=2, evaluate=evaluate, best="loss")
+    sampler = easgd.ElasticSampler(optimizer, 101, batch_size, epochs=2, evaluate=evaluate, best="loss")
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, sampler.total_steps)
     while not sampler.finished:
         for rows in sampler:
             sampler.advance(scheduler)
             islands.train(model, optimizer, rows[:1], 0)
-            seen += rows
-            time.sleep(0.02)
+            seen.append(rows)
+            (folder / f"began-{kind}").touch()
+            wait_until(lambda: len(list(folder.glob("began-*"))) == 2, "both workers to have rows")
             evaluate()  # FSDP2 keeps the weights that it has gathered for this
     return seen, evaluate()["loss"], islands.flat(model.parameters()), len(sampler.take_evaluations())
 
 
-def test_a_sampler_splits_an_islands_rows_and_all_end_with_the_exported_center(tmp_path):
+def test_a_sampler_splits_an_islands_rows_and_all_end_with_the_exported_center(tmp_path, patient_center):
     from safetensors.torch import load_file
 
     center = Center(tmp_path)
-    ranks = [*start_ranks(2, sampling, "fsdp2", center.address, 3), Child(sampling, 0, None, center.address, 4)]
+    ranks = [
+        *start_ranks(2, sampling, "fsdp2", center.address, 3, tmp_path),
+        Child(sampling, 0, None, center.address, 4, tmp_path),
+    ]
     seen, losses, weights, evaluations = zip(*(rank.result() for rank in ranks), strict=True)
-    rows = [row for own in seen for row in own]
-    assert seen[0] != seen[1]
-    # On a busy machine, a faster worker may repeat a slow one's last rows.
-    assert set(rows) == set(range(401)) and 802 <= len(rows) < 1.3 * 802 and min(map(len, seen)) > 0
+    of_the_island, of_the_other = islands.rows_trained(*seen[:2]), islands.rows_trained(seen[2])
+    assert of_the_island and of_the_other and seen[0] != seen[1]
+    assert Counter(of_the_island + of_the_other) == dict.fromkeys(range(101), 2)
     exported = load_file(tmp_path / "model" / "model.safetensors")
     expected = islands.flat(exported[name] for name, _ in islands.network().named_parameters())
     assert all(torch.equal(own, expected) for own in weights) and evaluations[0] == evaluations[1] > 0

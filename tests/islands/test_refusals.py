@@ -56,5 +56,6 @@ def with_a_server(rank, port):
             islands.build(model, tau=2, server=f"127.0.0.1:{port}", island=groups[0], timeout=1)
 
 
-def test_so_they_are_with_a_server_and_a_rank_that_never_comes_is_named():
+def test_so_they_are_with_a_server_and_a_rank_that_never_comes_is_named(constants):
+    constants["easgd.exchange.island.formation.DISPUTE_SECONDS"] = 0.0
     run_ranks(3, with_a_server, free_port())

@@ -12,6 +12,7 @@ from easgd.exchange.client.exchange import ServerExchange
 from support import islands
 from support.centers import Center
 from support.processes import run_ranks
+from support.shared import once
 
 OPTIONS = {"rule": "delayed", "tau": 4, "center_momentum": 0.5, "fragments": 3}
 
@@ -36,20 +37,24 @@ def leg(rank, kind, size, steps, load_from, save_to, options):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
-    return folder, run_ranks(4, leg, "fsdp2", 2, range(22), None, folder, OPTIONS)[0]
+    return once("saved islands", lambda: (folder, run_ranks(4, leg, "fsdp2", 2, range(17), None, folder, OPTIONS)[0]))
 
 
 @pytest.mark.parametrize(("kind", "size"), [("fsdp2", 2), ("fsdp2", 3), ("ddp", 1)])
 def test_a_sharded_state_resumes_in_an_island_of_any_size_or_kind(saved, kind, size):
     folder, uninterrupted = saved
-    resumed = run_ranks(2 * size, leg, kind, size, range(11, 22), folder, None, OPTIONS)[0]
+    resumed = run_ranks(2 * size, leg, kind, size, range(11, 17), folder, None, OPTIONS)[0]
     torch.testing.assert_close(resumed, uninterrupted, rtol=0, atol=0 if size == 2 else 1e-4)
+
+
+def whole_and_resumed(rank, folder, options):
+    whole = leg(rank, "fsdp2", 2, range(17), None, folder, options)
+    return whole, leg(rank, "fsdp2", 2, range(11, 17), folder, None, options)
 
 
 def test_an_encoded_all_reduce_resumes_exactly_with_what_each_rank_had_rounded_off_and_its_momentum(tmp_path):
     options = {"rule": "streaming", "tau": 4, "delay": 2, "wire": "int4", "center_momentum": 0.5, "fragments": 2}
-    uninterrupted = run_ranks(4, leg, "fsdp2", 2, range(22), None, tmp_path, options)[0]
-    assert torch.equal(run_ranks(4, leg, "fsdp2", 2, range(11, 22), tmp_path, None, options)[0], uninterrupted)
+    assert torch.equal(*run_ranks(4, whole_and_resumed, tmp_path, options)[0])
 
 
 def going_on_after_a_finish_that_sent_nothing(rank):

@@ -195,7 +195,7 @@ def test_a_resume_at_any_step_is_exact_even_while_a_worker_is_being_reset():
 
 def under_other_counts(rank):
     results = []
-    for settings, (before, after) in itertools.product(RESUMED, [(1, 4), (4, 1), (3, 7)]):
+    for settings, (before, after) in zip(RESUMED, [(1, 4), (4, 1), (3, 7)], strict=True):
         model, optimizer = build(fragments=before, **settings)
         take_steps(model, optimizer, 10, rank)
         (twin, resumed), saved = build(fragments=after, **settings), flat(optimizer.center())

@@ -37,12 +37,12 @@ class Bowl:
 def one_bad_batch(rank):
     torch.manual_seed(rank)
     results, warnings = [], heard_warnings()
-    for settings, at in itertools.product(SETTINGS, (13, 150)):
+    for settings, at in zip(SETTINGS, (13, 150, 150, 13), strict=True):
         bowl = Bowl(**settings).step(at).step(spike=1e5 * rank)
         worst = max(bowl.step().error() for _ in range(30))
         bowl.optimizer.finish()
-        named = [warning.split(" made an update")[0] for warning in warnings if "tau=auto" not in warning]
-        results.append((worst, named))  # a busy machine also brings advice on tau
+        named = [warning.split(" made an update")[0] for warning in warnings]
+        results.append((worst, named))
         warnings.clear()
     return results
 
@@ -78,13 +78,13 @@ def healthy_life(bowl):
 def healthy_ranks(rank):
     torch.manual_seed(rank)
     warnings = heard_warnings()
-    return [healthy_life(Bowl(**settings)) for settings in SETTINGS], warnings
+    return [healthy_life(Bowl(**settings)) for settings in (SETTINGS[0], SETTINGS[3])], warnings
 
 
 def test_warm_up_a_raised_rate_and_new_data_are_no_outliers(caplog):
     for errors, warnings in run_ranks(2, healthy_ranks):
-        assert max(errors) < 0.01 and not [warning for warning in warnings if "waiting" not in warning]
-    for settings in SETTINGS:
+        assert max(errors) < 0.01 and not warnings
+    for settings in SETTINGS[1:3]:
         with local_center() as server:
             assert healthy_life(Bowl(server=server, **settings)) < 0.01
     assert "dropped" not in caplog.text

@@ -2,11 +2,12 @@
 
 import logging
 import time
+from concurrent.futures import Future
 
 import torch
-import torch.distributed as dist
 
 import easgd
+from easgd.exchange.collective import runner
 from easgd.exchange.counters import Counters, Stopwatch
 from easgd.rules import pacing
 from easgd.rules.pacing import Pace, Period, Schedule
@@ -41,11 +42,15 @@ def test_a_steps_time_leaves_out_waiting_and_a_lone_evaluation(monkeypatch):
     assert (stopwatch.step_seconds, counters.wait_seconds) == (2, 28)
 
 
+class SlowTransfer(Future):
+    def set_result(self, seconds):
+        super().set_result(0.41)
+
+
 def on_a_slow_link(rank, tau):
-    """A transfer takes at least 0.4 s. A step of the slower rank counts as 0.04 s, however busy the machine is."""
+    """A transfer counts as 0.41 s and a step of the slower rank as 0.04 s, however busy the machine is."""
     Stopwatch.step_seconds = 0.02 * (1 + rank)
-    all_reduce, warnings = dist.all_reduce, []
-    dist.all_reduce = lambda *args, **options: (all_reduce(*args, **options), time.sleep(0.4))
+    runner.Future, warnings = SlowTransfer, []
     logging.getLogger("easgd").addFilter(lambda record: warnings.append(record.getMessage()))
     pacing.QUIET_SECONDS = 0
     model, history = mlp(), []
@@ -61,7 +66,7 @@ def on_a_slow_link(rank, tau):
 def test_all_ranks_choose_the_same_tau_and_it_is_saved():
     (history, center, state, _), other = run_ranks(2, on_a_slow_link, "auto")
     assert history == other[0] and torch.equal(center, other[1])
-    assert 10 <= history[-1] < 20
+    assert history[-1] == 12  # a tenth more than 0.41 / 0.04, rounded up
     resumed = easgd.EASGD(mlp().parameters(), 0.05, "auto")
     resumed.load_state_dict(state)
     assert resumed.stats().tau == history[-1]
@@ -70,4 +75,4 @@ def test_all_ranks_choose_the_same_tau_and_it_is_saved():
 def test_a_short_fixed_tau_gets_one_warning_that_names_a_better_one():
     history, _, _, (warning,) = run_ranks(2, on_a_slow_link, 2)[0]
     assert set(history) == {2} and "With tau=2" in warning
-    assert 11 <= int(warning.split("; tau=")[1].split()[0]) < 20
+    assert "; tau=12 " in warning

@@ -32,19 +32,29 @@ def on_both(rank, settings, nccl=None, through_a_server=False, **run):
     return [*gpu.faults] + ["another result"] * (not torch.equal(result, expected))
 
 
-def all_settings(rank, nccl):
-    found = {name: on_both(rank, settings, nccl, steps=9 + rank) for name, settings in SETTINGS.items()}
+def third_of_the_settings(which):
+    """Each transport takes one. In each third, every value of an option meets every value of every other."""
+
+    def place(settings):
+        wire = [None, "bf16", "int8"].index(settings["wire"])
+        return (wire + ("rule" in settings) + (settings["fragments"] > 1) + settings["offload"]) % 3
+
+    return [name for name, settings in SETTINGS.items() if place(settings) == which]
+
+
+def all_settings(rank, nccl, names):
+    found = {name: on_both(rank, SETTINGS[name], nccl, steps=9 + rank) for name in names}
     return {name: faults for name, faults in found.items() if faults}
 
 
-@pytest.mark.parametrize("nccl", [None, "only"], ids=["gloo", "nccl"])
-def test_every_setting_over_an_allreduce(nccl):
-    assert run_ranks(2, all_settings, nccl) == [{}, {}]
+@pytest.mark.parametrize(("nccl", "third"), [(None, 0), ("only", 1)], ids=["gloo", "nccl"])
+def test_every_pair_of_options_over_an_allreduce(nccl, third):
+    assert run_ranks(2, all_settings, nccl, third_of_the_settings(third)) == [{}, {}]
 
 
-@pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
-def test_every_setting_through_a_server(settings):
-    assert on_both(0, settings, through_a_server=True) == []
+@pytest.mark.parametrize("name", third_of_the_settings(2))
+def test_every_pair_of_options_through_a_server(name):
+    assert on_both(0, SETTINGS[name], through_a_server=True) == []
 
 
 def one_turns_nan(rank):

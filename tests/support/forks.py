@@ -14,15 +14,19 @@ from pathlib import Path
 
 
 class Fork(subprocess.Popen):
-    """Like `Popen`, for `python [-u] -m MODULE ...`, `python -c CODE` or `python SCRIPT ...`."""
+    """Like `Popen`, for `python [-u] -m MODULE ...`, `python -c CODE` or `python SCRIPT ...`.
 
-    def __init__(self, args, env=None, pass_fds=(), **options):
+    The new process calls `prepare` first.
+    """
+
+    def __init__(self, args, env=None, pass_fds=(), prepare=lambda: None, **options):
         environment = dict(os.environ if env is None else env)
 
         def become():
             try:
                 _start_afresh(environment, pass_fds)
-                code = _exit_code(args[1:])
+                prepare()
+                code = _exit_code(map(str, args[1:]))
                 sys.stdout.flush()
                 os._exit(code)
             finally:
@@ -30,7 +34,7 @@ class Fork(subprocess.Popen):
 
         sys.stdout.flush()
         # `preexec_fn` runs once the child has its pipes, folder and session. This one never lets it reach `exec`.
-        super().__init__(args, preexec_fn=become, restore_signals=False, **options)
+        super().__init__([sys.executable], preexec_fn=become, restore_signals=False, **options)
 
 
 def _start_afresh(environment, kept_descriptors):

@@ -75,6 +75,8 @@ class Watch(transformers.TrainerCallback):
 
     def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
         self.rates.append(optimizer.param_groups[0]["lr"])
+        if self.rates[-1] != self.rates[0]:
+            (self.folder / "new-rate").touch()
 
     def on_step_end(self, args, state, control, **_):
         time.sleep(self.seconds)

@@ -34,15 +34,16 @@ def wrap(model, kind, group, device="cpu"):
     return model.to(device)
 
 
-def build(model, local="adamw", **options):
+def build(model, local="fused", **options):
+    """`local` is eamsgd, adamw, or fused for the same in one operator, which is far quicker on sharded weights."""
     options = {"timeout": 60, "model": model} | options
     if local == "eamsgd":
         return easgd.EASGD(model.parameters(), lr=0.002, momentum=0.9, **options)
-    return easgd.ElasticOptimizer(torch.optim.AdamW(model.parameters(), lr=0.01), **options)
+    return easgd.ElasticOptimizer(torch.optim.AdamW(model.parameters(), lr=0.01, fused=local == "fused"), **options)
 
 
-def loss_of(model, worker, step, part=0, parts=1):
-    inputs = torch.randn(ROWS, 5, generator=torch.Generator().manual_seed(1000 * worker + step)).chunk(parts)[part]
+def loss_of(model, worker, step, part=0, parts=1, rows=ROWS):
+    inputs = torch.randn(rows, 5, generator=torch.Generator().manual_seed(1000 * worker + step)).chunk(parts)[part]
     inputs = inputs.to(next(model.parameters()).device)
     return (model(inputs) - inputs[:, :2].prod(dim=1, keepdim=True)).square().mean()
 
@@ -56,3 +57,8 @@ def train(model, optimizer, steps, worker, part=0, parts=1):
 
 def flat(tensors):
     return torch.cat([whole(tensor).flatten().cpu() for tensor in tensors])
+
+
+def rows_trained(*ranks):
+    """From each rank's batches. Where a step has too few, a rank repeats another's, and that counts once."""
+    return [row for step in zip(*ranks, strict=True) for batch in set(map(tuple, step)) for row in batch]

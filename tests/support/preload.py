@@ -12,10 +12,11 @@ from easgd.cli.settings import load
 
 MODULES = """
     easgd.train easgd.center easgd.control easgd.pull easgd.predict easgd.sample easgd.status easgd.hf
-    easgd.reporting.pictures easgd.exchange.client.connector
-    torch._dynamo torch.distributed.fsdp torch.distributed.checkpoint torch.distributed.run
-    torch.profiler._cupti_monitor torch.utils.serialization numpy.ctypeslib encodings.idna
-    peft transformers.models.llama.modeling_llama
+    easgd.dashboard easgd.reporting.pictures easgd.exchange.client.connector
+    torch._dynamo torch.distributed.fsdp torch.distributed.checkpoint torch.distributed.optim torch.distributed.run
+    torch.profiler._cupti_monitor torch.utils.serialization numpy.ctypeslib encodings.idna encodings.latin_1
+    matplotlib.backends.backend_agg lightning peft trl.trainer.sft_trainer transformers.models.llama.modeling_llama
+    transformers.models.distilbert.modeling_distilbert transformers.models.bert.tokenization_bert
     hypothesis.strategies pytest support.centers support.hub support.settings support.toy
 """.split()  # noqa: SIM905
 
@@ -29,4 +30,5 @@ with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
 load(["+experiment=quadratic", "train.epochs=0.5", "run.dir=/a", "easgd.wire=int8"])
 assert not torch.cuda.is_initialized()
 gc.freeze()
+gc.set_threshold(20_000)  # by default it collects after every 700 new objects
 gc.enable()

@@ -28,6 +28,8 @@ DEADLINE = int(os.environ.get("EASGD_TEST_DEADLINE", 200))
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["support.preload"])
 started = []
+constants = {}
+"""By dotted name, the values that each `Child` gives to constants of the product. A fixture of this name sets them."""
 
 
 @functools.cache
@@ -79,7 +81,7 @@ def wait_until(condition, what, seconds=DEADLINE):
     return result
 
 
-def _child(environment, folder, function, args):
+def _child(environment, constants, folder, function, args):
     gc.freeze()  # or each collection would walk all of torch's objects, and copy their pages
     os.environ.clear()
     os.environ.update(environment)
@@ -87,6 +89,8 @@ def _child(environment, folder, function, args):
     os.dup2(log, 1)
     os.dup2(log, 2)
     torch.set_num_threads(1)
+    for name, value in constants.items():
+        mock.patch(name, value).start()
     torch.save(function(*args), folder / "result")
 
 
@@ -97,7 +101,8 @@ class Child:
         start_server()
         self._path = scratch_folder()
         (self._path / "output").touch()
-        self._process = context.Process(target=_child, args=({**os.environ, **(env or {})}, self._path, function, args))
+        environment = {**os.environ, **(env or {})}
+        self._process = context.Process(target=_child, args=(environment, constants, self._path, function, args))
         self._process.start()
         with suppress(psutil.NoSuchProcess):
             self.process = psutil.Process(self.pid)
@@ -186,12 +191,17 @@ class Program:
             raise AssertionError(f"still running after {seconds} s:\n{self.output}") from None
 
 
-def _torchrun(folder, arguments):
+def fork_torchruns_workers():
     from torch.distributed.elastic.multiprocessing.subprocess_handler import subprocess_handler
     from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
     subprocess_handler.Popen = Fork
     dynamic_rendezvous.get_method_name = str  # it names events by inspecting the stack, which takes seconds in all
+    _share_settings()
+
+
+def _torchrun(folder, arguments):
+    fork_torchruns_workers()
     os.chdir(folder)
     _command("torch.distributed.run", arguments)
 

@@ -106,6 +106,12 @@ def die_before_renaming(pattern="*.pending"):
     Path.replace = lambda path, target: die() if path.match(pattern) else rename(path, target)
 
 
+def wait_for_all():
+    """Until every rank has begun its first step."""
+    while len(list(Path(os.environ["TOY_LOG"]).glob("rows-*"))) < int(os.environ["WORLD_SIZE"]):
+        time.sleep(0.02)
+
+
 def fill_the_disk():
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
@@ -117,6 +123,7 @@ ACTIONS = {
     "kill-before-renaming": die_before_renaming,
     "kill-before-the-last-renaming": lambda: die_before_renaming("*final*.pending"),
     "fill-the-disk": fill_the_disk,
+    "wait-for-all": wait_for_all,
     "terminate": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
 }

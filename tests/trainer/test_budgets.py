@@ -7,7 +7,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from easgd.cli.settings import load
 from easgd.data.shuffle import LazyShuffle
 from easgd.training import batches
 from easgd.training.batches import BatchStream, derive_seed
@@ -15,6 +14,7 @@ from easgd.training.jobs.plan import proposed_plan
 from easgd.training.worker import Worker
 from easgd.util.errors import UsageError
 from support import runs
+from support.settings import quick_load
 from support.toy import Toy
 
 
@@ -27,7 +27,7 @@ class Endless(Toy):
 
 
 def worker(task, *overrides):
-    config, _ = load(["+experiment=toy", *overrides], runs.TOY[1])
+    config, _ = quick_load(["+experiment=toy", *overrides], runs.TOY[1])
     return Worker(config, task({"width": 4}), torch.device("cpu"), "worker-0")
 
 

@@ -5,13 +5,13 @@ from itertools import islice
 import pytest
 import torch
 
-from easgd.cli.settings import load
 from easgd.data.token_stream import Documents
 from easgd.tasks.gpt import NextToken
 from easgd.tasks.models.gpt import GPT, GPTConfig
 from easgd.util.errors import UsageError
 from support import runs
 from support.processes import command
+from support.settings import quick_load
 
 TEXT = "the quick brown fox, naïve, jumps over the lazy dog\n" * 400
 SMALL = {"vocab_size": 270, "context": 16, "width": 32, "layers": 2, "heads": 2}
@@ -25,7 +25,7 @@ def text(tmp_path):
 
 @pytest.mark.parametrize("millions", [1, 12, 124])
 def test_a_size_has_as_many_weights_as_its_name_says(millions):
-    config, _ = load(["+experiment=gpt", f"size={millions}m"])
+    config, _ = quick_load(["+experiment=gpt", f"size={millions}m"])
     with torch.device("meta"):
         assert round(sum(p.numel() for p in GPT(GPTConfig(**config.model)).parameters()) / 1e6) == millions
 
@@ -56,11 +56,12 @@ def test_a_short_text_and_an_impossible_shape_are_refused(text):
     with pytest.raises(UsageError, match=r"tokens, too few for model.context=4096"):
         NextToken(GPTConfig(context=4096), Documents(train=str(text)))
     with pytest.raises(UsageError, match=r"model.width=128 must be a multiple of twice model.heads"):
-        load(["+experiment=gpt", "model.heads=3"])
+        quick_load(["+experiment=gpt", "model.heads=3"])
     with pytest.raises(UsageError, match=r"size is a setting of \+experiment=gpt only"):
-        load(["+experiment=lm", "size=12m"])
+        quick_load(["+experiment=lm", "size=12m"])
 
 
+@pytest.mark.e2e
 def test_two_workers_learn_a_text_on_a_budget_of_tokens_and_transformers_loads_the_export(tmp_path, text):
     folder, shape = tmp_path / "run", [f"model.{key}={value}" for key, value in SMALL.items()]
     runs.train(folder, f"data.train={text}", *shape, "train.batch_size=8", "train.tokens=3e4", job=["+experiment=gpt"])

@@ -48,9 +48,10 @@ def test_windows_cover_a_split_once_and_a_new_character_is_unknown(tmp_path):
     assert model.size("train") == (len(TEXT) * 95 // 100 - 1) // 16
 
 
+@pytest.mark.e2e
 def test_it_learns_a_text_and_continues_it(tmp_path):
     (tmp_path / "text").write_text(TEXT)
-    settings = [f"data.train={tmp_path / 'text'}", "model.context=16", "model.hidden_size=64", "train.epochs=12"]
+    settings = [f"data.train={tmp_path / 'text'}", "model.context=16", "model.hidden_size=64", "train.epochs=8"]
     job = command("easgd.train", "+experiment=lm", *settings, f"run.dir={tmp_path / 'run'}")
     assert job.wait() == 0, job.output
     assert runs.summary(tmp_path / "run")["metrics"]["test"]["perplexity"] < 1.5

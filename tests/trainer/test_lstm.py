@@ -16,6 +16,8 @@ from easgd.tasks.models.lstm import LSTMClassifier, LSTMConfig
 from support import runs
 from support.processes import command, torchrun
 
+SMALL = ["model.hidden_size=32", "model.embedding_size=64", "model.dropout=0.3", "optimizer.lr=0.02"]
+
 
 def small_lstm(**settings):
     torch.manual_seed(0)
@@ -88,25 +90,28 @@ def test_a_sparse_embedding_trains_with_momentum_sgd(tmp_path):
     settings = (
         "model.sparse=true model.bidirectional=false optimizer.name=sgd optimizer.lr=0.5 optimizer.weight_decay=0"
     )
-    job = command("easgd.train", "+experiment=lstm", *settings.split(), "train.epochs=2", f"run.dir={tmp_path}")
+    job = command(
+        "easgd.train", "+experiment=lstm", *settings.split(), *SMALL[:2], "train.epochs=1.5", f"run.dir={tmp_path}"
+    )
     assert job.wait() == 0, job.output
     test = runs.summary(tmp_path)["metrics"]["test"]
     assert test["accuracy"] > 1.5 * test["majority_baseline"]
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     ("workers", "settings"),
-    # One run has the shipped budget. The others are shorter, to save time.
+    # One run has the shipped model. The others have a smaller one, to save time.
     [
-        (1, ["train.epochs=8"]),
-        (2, ["easgd.fragments=4"]),
-        (2, ["easgd.fragments=4", "exchange=server", "train.epochs=10"]),
+        (1, [*SMALL, "train.epochs=4"]),
+        (2, ["easgd.fragments=4", "train.epochs=6"]),
+        (2, [*SMALL, "easgd.fragments=4", "exchange=server", "train.epochs=6"]),
     ],
     ids=["bare", "allreduce", "server"],
 )
 def test_the_main_job_reaches_73_percent(tmp_path, workers, settings):
     launch = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={workers}"]
+    settings = [*settings, "eval.every_epochs=2"]
     job = torchrun(*launch, "-m", "easgd.train", "+experiment=lstm", "backend=cpu", *settings, f"run.dir={tmp_path}")
-    assert job.wait(550) == 0, job.output
+    assert job.wait() == 0, job.output
     assert runs.summary(tmp_path)["metrics"]["test"]["accuracy"] >= 0.73

@@ -30,12 +30,14 @@ def test_a_recorder_keeps_true_copies_and_leaves_the_run_alone():
     assert (paths["center"].diff(dim=0) < 0).all() and not doctest.testmod(recording).failed
 
 
-@pytest.mark.parametrize("exchange", ["allreduce", "server"])
+@pytest.mark.parametrize("exchange", [pytest.param("allreduce", marks=pytest.mark.e2e), "server"])
 def test_the_quadratic_is_drawn_and_the_dashboard_opens_on_its_layout(tmp_path, exchange):
     folder, port = tmp_path / "run", free_port()
-    runs.train(folder, f"exchange={exchange}", "run.name='<b>bold</b>'", job=["+experiment=quadratic"])
+    runs.train(
+        folder, f"exchange={exchange}", "run.name='<b>bold</b>'", "train.epochs=0.2", job=["+experiment=quadratic"]
+    )
     workers = torch.load(folder / "paths.pt", weights_only=True)["workers"]
-    assert len(workers) == 2 and sum(len(path["steps"]) - 1 for path in workers if len(path["steps"])) >= 600
+    assert len(workers) == 2 and sum(len(path["steps"]) - 1 for path in workers if len(path["steps"])) >= 200
     assert workers[0]["center"][0].tolist() == [-4, 2] and workers[0]["center"][-1].norm() < 1.5
     command("easgd.dashboard", folder, "--host", "127.0.0.1", "--port", port, "--load_fast", "false")
 

@@ -2,24 +2,35 @@
 
 import shutil
 import signal
+import subprocess
 import time
 
 import pytest
 import torch
 
 from support import runs
-from support.processes import wait_until
+from support.processes import scratch_folder, wait_until
+from support.shared import once
 
 
-def killed_at_25(folder, **options):
-    runs.fail(folder, faults=[[0, 25, "kill"]], **options)
+def killed_at_25(tmp_path, *overrides, workers=2, own_disks=False):
+    """Leaves such a run in `tmp_path`. It is a copy of one that all tests share."""
+
+    def kill():
+        folder = scratch_folder()
+        options = {"workers": workers, "per_rank": on_own_disk(folder) if own_disks else None}
+        runs.fail(folder / "run", *overrides, faults=[[0, 25, "kill"]], **options)
+        return folder
+
+    original = once(("killed", overrides, workers, own_disks), kill)
+    subprocess.run(["cp", "-a", f"{original}/.", tmp_path], check=True, timeout=60)  # last.pt must stay a hard link
 
 
 @pytest.mark.parametrize(
     ("fault", "resumed_from"),
     [
         ([0, 3, "kill"], 0),
-        ([1, 26, "kill"], 20),  # one step after an exchange began
+        pytest.param([1, 26, "kill"], 20, marks=pytest.mark.e2e),  # one step after an exchange began
         ([1, 5, "kill-while-writing"], 0),
         ([0, 16, "kill-while-writing"], 10),
         ([1, 5, "kill-before-renaming"], 10),
@@ -47,9 +58,9 @@ def test_kills_at_arbitrary_moments_change_nothing(tmp_path, unbroken):
     folder = tmp_path / "run"
     for attempt in range(5):
         seen = len(runs.rows_seen(folder, 0))
-        ranks = runs.start(folder, "checkpoint.every_steps=1", step_seconds=0.01)
+        ranks = runs.start(folder, "checkpoint.every_steps=1", step_seconds=0.03)
         wait_until(lambda seen=seen: len(runs.rows_seen(folder, 0)) >= seen + 3, "three more steps")
-        time.sleep(0.007 * attempt)
+        time.sleep(0.011 * attempt)
         ranks[attempt % 2].signal(signal.SIGKILL)
         assert all(rank.wait() for rank in ranks)
     runs.train(folder)
@@ -57,7 +68,7 @@ def test_kills_at_arbitrary_moments_change_nothing(tmp_path, unbroken):
 
 
 def test_an_encoded_run_with_an_automatic_tau_resumes_on_fewer_workers(tmp_path):
-    settings = ["easgd.wire=int8", "easgd.tau=auto", "train.epochs=6"]
+    settings = ["easgd.wire=int8", "easgd.tau=auto", "train.epochs=4"]
     runs.fail(tmp_path / "run", *settings, workers=3, faults=[[0, 25, "kill"]])
     runs.train(tmp_path / "run", *settings)
     summary = runs.summary(tmp_path / "run")
@@ -87,7 +98,7 @@ def flip_a_weight(path):
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_that_is_said(tmp_path, unbroken, damage, name):
     folder = tmp_path / "run"
-    killed_at_25(folder)
+    killed_at_25(tmp_path)
     damage(folder / "checkpoints" / name)
     assert "step 20 is incomplete; using the one of step 10" in runs.train(folder)
     runs.assert_same_center(folder, unbroken)
@@ -95,7 +106,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_that_is_said(tmp_p
 
 def test_when_every_checkpoint_is_damaged_nothing_is_overwritten(tmp_path):
     folder = tmp_path / "run"
-    killed_at_25(folder)
+    killed_at_25(tmp_path)
     for path in (folder / "checkpoints").glob("step-*"):
         truncate(path)
     assert all("every checkpoint" in output for output in runs.fail(folder))
@@ -114,10 +125,10 @@ def test_a_full_disk_loses_no_checkpoint_and_does_not_end_the_run(tmp_path, unbr
 
 @pytest.mark.parametrize("workers", [2, 6])
 def test_a_run_saved_by_four_workers_resumes_on_another_number(tmp_path, workers):
-    folder, longer = tmp_path / "run", ["train.epochs=8", "checkpoint.keep=100"]
-    killed_at_25(folder, workers=4, per_rank=lambda _: longer)
+    folder, longer = tmp_path / "run", ["train.epochs=3.5", "checkpoint.keep=100"]
+    killed_at_25(tmp_path, *longer, workers=4)
     saved = runs.checkpoint(folder)
-    runs.train(folder, *longer, "checkpoint.every_steps=1", "optimizer.lr=1e-30", workers=workers)
+    runs.train(folder, *longer, "checkpoint.every_steps=21", "optimizer.lr=1e-30", workers=workers)
     assert runs.summary(folder)["resumed_from_step"] == 20 and runs.summary(folder)["workers"] == workers
 
     # Step 21 began with an exchange, and at this rate nothing else moved a weight.
@@ -136,7 +147,7 @@ def on_own_disk(tmp_path):
 
 
 def test_nodes_that_share_no_disk_resume_at_one_step(tmp_path, unbroken):
-    killed_at_25(tmp_path / "run", per_rank=on_own_disk(tmp_path))
+    killed_at_25(tmp_path, own_disks=True)
     (tmp_path / "node-1" / "checkpoints" / "step-00000020.rank1.pt").unlink()
     runs.train(tmp_path / "run", per_rank=on_own_disk(tmp_path))
     assert runs.summary(tmp_path / "node-0")["resumed_from_step"] == 10
@@ -145,7 +156,7 @@ def test_nodes_that_share_no_disk_resume_at_one_step(tmp_path, unbroken):
 
 @pytest.mark.parametrize("replaced", [0, 1])
 def test_a_node_with_an_empty_disk_starts_from_the_others_center(tmp_path, replaced):
-    killed_at_25(tmp_path / "run", per_rank=on_own_disk(tmp_path))
+    killed_at_25(tmp_path, own_disks=True)
     shutil.rmtree(tmp_path / f"node-{replaced}")
     runs.train(tmp_path / "run", per_rank=on_own_disk(tmp_path))
     summary = runs.summary(tmp_path / "node-0")
@@ -153,7 +164,7 @@ def test_a_node_with_an_empty_disk_starts_from_the_others_center(tmp_path, repla
 
 
 def test_last_pt_alone_is_enough(tmp_path):
-    killed_at_25(tmp_path / "run")
+    killed_at_25(tmp_path)
     (tmp_path / "moved" / "checkpoints").mkdir(parents=True)
     shutil.copy(tmp_path / "run" / "checkpoints" / "last.pt", tmp_path / "moved" / "checkpoints")
     runs.train(tmp_path / "moved")
@@ -193,7 +204,8 @@ def test_a_finished_run_is_left_as_it_is_and_more_epochs_extend_it(tmp_path, unb
     assert (runs.summary(folder)["resumed_from_step"], runs.summary(folder)["steps"]) == (60, 75)
 
 
-def test_a_second_job_in_one_folder_is_refused(tmp_path):
+def test_a_second_job_in_one_folder_is_refused(tmp_path, constants):
+    constants["easgd.training.run.LOCK_WAIT_SECONDS"] = 0.1
     folder = tmp_path / "run"
     first = runs.start(folder, "train.epochs=1000", step_seconds=0.05)
     wait_until(lambda: runs.rows_seen(folder, 0), "the first job to start")

@@ -12,7 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 from support import runs
-from support.processes import Child, Program
+from support.forks import run_python
+from support.processes import Child
 from support.toy import Toy
 
 
@@ -84,10 +85,11 @@ def test_the_best_center_is_what_is_saved_exported_and_reported(tmp_path):
 def test_every_checkpoint_loads_without_this_package(unbroken):
     script = """
 import json, pathlib, sys, torch
-sys.modules["easgd"] = None
+sys.modules.update(dict.fromkeys(name for name in sys.modules if name.startswith("easgd")))
+torch.serialization.clear_safe_globals()
 print(json.dumps([list(torch.load(path, weights_only=True)) for path in pathlib.Path(sys.argv[1]).iterdir()]))
 """
-    program = Program(sys.executable, "-c", script, unbroken / "checkpoints")
+    program = Child(run_python, "-c", script, unbroken / "checkpoints")
     assert program.wait() == 0, program.output
     for keys in json.loads(program.output):
         assert {"format_version", "model", "optimizer", "center", "gradient", "tally"} <= set(keys)

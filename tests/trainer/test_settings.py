@@ -49,7 +49,7 @@ from support.settings import quick_load
 )
 def test_a_mistake_is_named(overrides, message):
     with pytest.raises(UsageError, match=message) as refusal:
-        load(overrides.split())
+        quick_load(overrides.split())
     assert "\n" not in str(refusal.value)
 
 
@@ -129,7 +129,7 @@ def test_ranks_with_different_settings_are_refused(tmp_path):
 
 def test_the_default_folder_changes_with_the_result_and_with_nothing_else():
     def folder(*overrides):
-        return load(["+experiment=lstm", *overrides])[0].run_dir()
+        return quick_load(["+experiment=lstm", *overrides])[0].run_dir()
 
     assert folder().match("outputs/lstm-????????")
     assert folder() == folder("checkpoint.every_steps=7", "backend=cpu", "log.every_steps=3", "exchange.timeout=9")
@@ -140,4 +140,4 @@ def test_the_default_folder_changes_with_the_result_and_with_nothing_else():
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (CONFIGS / "experiment").glob("*.yaml")))
 def test_every_experiment_passes_the_checks(name):
-    assert load([f"+experiment={name}"])[0].run.name == name
+    assert quick_load([f"+experiment={name}"])[0].run.name == name

@@ -1,6 +1,7 @@
 """Under the real launcher: restarts, signals, and the installed package."""
 
 import signal
+import subprocess
 import sys
 import sysconfig
 import venv
@@ -22,6 +23,7 @@ def agents(nodes, folder, *overrides, flags=(), **toy):
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.e2e
 def test_a_worker_killed_twice_is_restarted_and_the_run_finishes(tmp_path, unbroken, nodes):
     folder = tmp_path / "run"
     launchers = agents(nodes, folder, flags=["--max-restarts=3"], faults=[[1, 15, "kill"], [1, 25, "kill"]])
@@ -31,6 +33,7 @@ def test_a_worker_killed_twice_is_restarted_and_the_run_finishes(tmp_path, unbro
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.e2e
 def test_a_signal_to_the_launcher_leaves_a_checkpoint_and_no_process(tmp_path, number):
     folder, endless = tmp_path / "run", ["easgd.tau=1000", "checkpoint.every_steps=null"]
     (launcher,) = agents(1, folder, *endless, "train.epochs=1000", step_seconds=0.1)
@@ -43,7 +46,7 @@ def test_a_signal_to_the_launcher_leaves_a_checkpoint_and_no_process(tmp_path, n
         for worker in workers:
             kill(worker)
     stopped_at = runs.checkpoint(folder)["step"]
-    runs.train(folder, *endless, "train.epochs=10")
+    runs.train(folder, *endless, f"train.epochs={stopped_at // 15 + 1}")
     assert runs.summary(folder)["resumed_from_step"] == stopped_at > 5
 
 
@@ -60,27 +63,36 @@ def test_of_two_ranks_with_one_error_only_the_first_speaks_and_without_torchrun_
     assert [_is_first_to_say(ValueError(text), folder) for text, folder in turns] == [True, False, True, True, True]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_command_works_installed_outside_the_checkout(tmp_path, source):
-    def run(*arguments, **options):
-        program = Program(*arguments, **options)
-        assert program.wait() == 0, program.output
+def run(*arguments, **options):
+    program = Program(*arguments, **options)
+    assert program.wait() == 0, program.output
 
-    if source == "wheel":
-        run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=REPOSITORY)
-        (requirement,) = tmp_path.glob("*.whl")
-    elif (REPOSITORY / ".git").exists():
-        requirement = f"git+file://{REPOSITORY}"
-    else:
-        pytest.skip("not a git checkout")
+
+def install(requirement, folder):
+    flags = ["--no-deps", "--no-build-isolation", "--no-compile"]
+    run(sys.executable, "-m", "pip", "install", *flags, "--target", folder, requirement)
+
+
+@pytest.mark.e2e
+def test_the_command_works_installed_outside_the_checkout(tmp_path):
+    """Every process here starts from scratch, as a user's does."""
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=REPOSITORY)
     venv.create(tmp_path / "env")
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", packages, requirement)
+    install(*tmp_path.glob("*.whl"), packages)
     # The dependencies are borrowed. A path file is not searched for more of them, so the checkout stays unseen.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    job = ["-m", "easgd.train", "+experiment=lstm", "train.epochs=0.2"]
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    launcher = Program(tmp_path / "env/bin/python", *launch, *job, cwd=tmp_path)
-    assert launcher.wait() == 0, launcher.output
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    job = ["-m", "easgd.train", "+experiment=lstm", "train.epochs=0.05"]
+    run(tmp_path / "env/bin/python", *launch, *job, cwd=tmp_path)
     (folder,) = tmp_path.glob("outputs/lstm-*")
     assert runs.summary(folder)["status"] == "completed"
+
+
+@pytest.mark.skipif(not (REPOSITORY / ".git").exists(), reason="not a git checkout")
+def test_an_install_from_git_has_every_module_and_config(tmp_path):
+    install(f"git+file://{REPOSITORY}", tmp_path)
+    listing = ["git", "ls-tree", "-r", "--name-only", "HEAD", "src", "configs"]
+    names = subprocess.check_output(listing, cwd=REPOSITORY, text=True, timeout=60).split()
+    installed = {path.relative_to(tmp_path / "easgd") for path in tmp_path.glob("easgd/**/*") if path.is_file()}
+    assert set(map(str, installed)) == {name.removeprefix("src/easgd/") for name in names}

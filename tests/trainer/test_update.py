@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-from easgd.cli.settings import load
 from easgd.training.config import GradientConfig, ScheduleConfig
 from easgd.training.update import GradientShaper, rate_factor
 from easgd.training.worker import Worker
 from easgd.util.errors import UsageError
 from support.models import flat
 from support.runs import TOY
+from support.settings import quick_load
 from support.toy import Tally, Toy
 
 
@@ -61,7 +61,7 @@ class Linear(Toy):
 
 
 def toy_worker(*overrides):
-    config, _ = load(["+experiment=toy", "gradient.noise=0", "optimizer.name=sgd", *overrides], TOY[1])
+    config, _ = quick_load(["+experiment=toy", "gradient.noise=0", "optimizer.name=sgd", *overrides], TOY[1])
     worker = Worker(config, Linear({}, rows=13), torch.device("cpu"), "worker-0")
     worker.couple()
     return worker

@@ -33,12 +33,17 @@ CHANGES = {
 }
 
 
+def assert_as_pinned(pin, generation):
+    command = pin["command"]
+    config, _ = settings.load(command.split(), OWN, generation)
+    assert config.flat() == config.added_keys() | pin["settings"], f"record this in training/history.py: {command}"
+    assert str(config.run_dir()) == pin["folder"], command
+
+
 @pytest.mark.parametrize("generation", range(len(EARLIER_DEFAULTS) + 1))
 def test_every_new_key_and_changed_default_is_recorded(generation):
-    for command, pin in pins.read_pins(generation).items():
-        config, _ = settings.load(command.split(), OWN, generation)
-        assert config.flat() == config.added_keys() | pin["settings"], f"record this in training/history.py: {command}"
-        assert str(config.run_dir()) == pin["folder"], command
+    for pin in pins.read_pins(generation).values():
+        assert_as_pinned(pin, generation)
 
 
 def test_todays_defaults_are_pinned():
@@ -124,6 +129,7 @@ def test_under_an_explicit_folder_the_command_wins_with_a_warning(node, later):
     assert runs.summary(node / "mine")["resumed_from_step"] == 13
 
 
+@pytest.mark.e2e
 def test_a_worker_rejoins_a_standalone_center(node, later):
     center = Center(node / "center")
     output = finish(later, [node], [*DIALLING, f"exchange.address={center.address}"])
@@ -161,7 +167,8 @@ def test_a_new_run_takes_the_new_defaults_and_stays_with_them(node, later, folde
 
 
 def test_a_changed_default_fails_the_check_until_it_is_recorded(later):
-    test_every_new_key_and_changed_default_is_recorded(0)
+    pin = pins.read_pins(0)["+experiment=quadratic"]  # every change in CHANGES reaches it
+    assert_as_pinned(pin, 0)
     del EARLIER_DEFAULTS[-1]["config.yaml"]
     with pytest.raises(AssertionError, match="record this"):
-        test_every_new_key_and_changed_default_is_recorded(0)
+        assert_as_pinned(pin, 0)
