@@ -22,7 +22,7 @@ easgd:
   offload: null # on a GPU, keep the elastic state in host memory; if null, only where it is large
   island: null # ddp or fsdp2 makes each node one worker, whose ranks share its link; if null, each rank is a worker
   buffers: [] # patterns for the names of buffers that learn, such as a codebook, which then travel like weights
-  outlier_ratio: 30.0 # an update this many times the recent ones is dropped, and its worker reset; null lets all pass
+  outlier_ratio: 30.0 # an update this many times the weights is dropped, and its worker reset; null lets all pass
 
 optimizer:
   name: adamw # sgd, eamsgd (the paper's momentum), adamw, or muon (with adamw for all but the hidden matrices)

@@ -12,6 +12,7 @@ from support.centers import Center
 from support.devices import local_center
 from support.models import flat, heard_warnings, mlp, take_steps
 from support.processes import run_ranks, wait_until
+from support.simulation import Simulation
 
 SETTINGS = [{}, {"fragments": 4, "wire": "int8"}, {"rule": "delayed"}, {"rule": "delayed", "fragments": 4, "delay": 1}]
 
@@ -139,6 +140,30 @@ def test_a_jump_that_a_lone_worker_keeps_making_is_let_through_and_repeated_blow
     with pytest.raises(easgd.DivergedError, match="far beyond the recent ones, again after 3 resets"):
         bowl.step(100, spike=1e9)
     assert bowl.error() < 0.01
+
+
+@pytest.mark.parametrize("settings", [{}, {"rule": "delayed", "fragments": 4, "wire": "int8"}, {"rule": "streaming"}])
+@pytest.mark.parametrize(("first", "second"), [(1.0, 2.0), (0.0, -10.0), (500.0, 5000.0)])
+def test_a_newcomer_to_a_converged_job_follows_new_data(settings, first, second, caplog):
+    with Simulation() as world:
+        for name, targets in ("veteran", [first]), ("newcomer", [first, second]):
+            bowl = Bowl(0.2, server=world.connector(name), **settings)
+            bowl.noise = 1e-6
+            for bowl.target, _ in itertools.product(targets, range(80)):
+                world.clock.sleep(0.1)
+                bowl.step()
+            bowl.optimizer.finish()
+    assert "dropped" not in caplog.text and bowl.error() < 1e-3 * second**2
+
+
+def test_a_worker_that_diverges_gradually_is_stopped_before_it_takes_the_center_far():
+    with Simulation() as world:
+        good, bad = (Bowl(server=world.connector(name)).step(40) for name in ("good", "bad"))
+        with pytest.raises(easgd.DivergedError, match="ruinous beside the weights"):
+            for _ in range(2000):
+                good.step(), bad.step(lr=2.6)  # each step multiplies its weights by -1.6
+                assert world.center.weights().square().mean().sqrt() < 1000
+        assert good.step(400).error() < 0.01
 
 
 def test_a_center_that_is_ruined_all_the_same_is_reported_once(caplog):

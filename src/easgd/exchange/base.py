@@ -1,7 +1,7 @@
 """What the optimizer needs from an exchange."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol, runtime_checkable
 
 import torch
@@ -20,6 +20,7 @@ from easgd.exchange.island.stripes import Parts, Stripes
 from easgd.exchange.state import ElasticState
 from easgd.rules.delayed import DelayedCoupling
 from easgd.rules.elastic import Coupling, Rates
+from easgd.rules.guard import Yardstick
 from easgd.rules.pacing import Period, Schedule, streaming_fragment_count
 from easgd.rules.streaming import StreamingCoupling
 from easgd.util.errors import UsageError
@@ -118,6 +119,10 @@ class ExchangeContext:
             self.layout.reorder(names)
             self.state.drop_flat_state()
 
+    def parameters_in(self, fragment: Fragment, stripe: Tensor) -> Tensor:
+        """This rank's stripe of a fragment, without the buffers at its end."""
+        return stripe[: max(0, self.layout.parameter_size - fragment.own.start)]
+
     def empty(self, size: int, device: torch.device) -> Tensor:
         return self.staging.empty(size, self.layout.dtype, device)
 
@@ -131,10 +136,7 @@ class Round:
     """The worker's weights are unfit, and it must first take the whole center's."""
     holds_last_gap: bool = True
     """False if this worker has joined anew since it last sent this fragment, so that the center may be an older one."""
-    allowance: float = 0.0
-    """How much of this gap may come from the center's own moves, beyond the usual."""
-    usual_elsewhere: float = 0.0
-    """A large gap for this job, to judge a newcomer by."""
+    yardstick: Yardstick = field(default_factory=Yardstick)
 
 
 @dataclass

@@ -79,8 +79,6 @@ class Traffic:
     """Of its next fetch, if that follows a mirror."""
     exact_seconds: float | None = None
     """How long its last fetch would have taken in float32."""
-    travelled: float = 0.0
-    """At least as much as the copy has moved since the last push. Each fetch adds to it."""
 
     def is_collected_in(self, session: int) -> bool:
         return self.fetched is not None and self.fetched.fetch is self.fetch and self.session == session

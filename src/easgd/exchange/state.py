@@ -100,7 +100,7 @@ class ElasticState:
             Pace(**deepcopy(saved["pace"])),
             _on_host(saved["remainders"]),
             DelayedState(**{name: _on_host(entries) for name, entries in delayed.items()}),
-            OutlierGuard(**deepcopy(saved["guard"])),
+            OutlierGuard.from_dict(deepcopy(saved["guard"])),
             named,
         )
 

@@ -150,11 +150,11 @@ class DelayedStepper(Stepper):
             distance = update.distance
             leads = self._leads()
             codec = update.codec
-            limit, has_history = self._limit(collected)
+            limit, judges_buffers = self._limit(fragment, collected)
 
             def prepare() -> None:
                 distance.copy_(
-                    self._to_gap_(staged, fragment, center, leads, limit, has_history), non_blocking=staged.is_cuda
+                    self._to_gap_(staged, fragment, center, leads, limit, judges_buffers), non_blocking=staged.is_cuda
                 )
                 self._to_update_(staged, fragment, center, data, codec, trail, is_new_trail, collected.rates.beta)
 
@@ -201,14 +201,14 @@ class DelayedStepper(Stepper):
         center: OffsetVector,
         leads: list[Tensor | None],
         limit: float,
-        has_history: bool,
+        judges_buffers: bool,
     ) -> Tensor:
         """Turns a copy of the weights into their gap, and returns its norm."""
         scratch, squares = self._scratch(fragment), []
         for span in self.stripes.tiles(fragment):
             gap = values[span].sub_(center_tile := center.read(span, scratch))
             self.stripes.subtract_(gap, fragment, span, leads)
-            squares.append(self._squares(gap, center_tile, fragment.own.start + span.start, has_history))
+            squares.append(self._squares(gap, center_tile, fragment.own.start + span.start, judges_buffers))
         return self._screen_(values, squares, limit)
 
     def _to_update_(

@@ -52,7 +52,7 @@ class ElasticStepper(Stepper):
         update, staged = self.exchange.new_update(fragment), ExitStack()
         data = staged.enter_context(self.staging.on_device(update.data, read=False, write=True))
         scratch, center_scratch, squares = self._scratch(fragment), self._scratch(fragment), []
-        leads, codec, (limit, judges_buffers) = self._leads(), update.codec, self._limit(collected)
+        leads, codec, (limit, judges_buffers) = self._leads(), update.codec, self._limit(fragment, collected)
         with self._center_on_device(fragment) as center:
             for span in self.stripes.tiles(fragment):
                 start, gap = fragment.own.start + span.start, scratch[: span.stop - span.start] if codec else data[span]

@@ -1,6 +1,5 @@
 """A worker's own step between exchanges: the paper's momentum SGD, and driving any other optimizer."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from types import MappingProxyType
@@ -146,7 +145,6 @@ class LocalStep:
         self.optimizer = optimizer
         self.settings = _settings_of(optimizer)
         self._builds_state_lazily = not optimizer.state
-        self._group_sizes: list[float] = []
 
     def parameters(self) -> Iterator[Tensor]:
         for group in self.optimizer.param_groups:
@@ -163,15 +161,9 @@ class LocalStep:
         """A schedule-free optimizer's `eval()` has put other weights in the model."""
         return self.optimizer.param_groups[0].get("train_mode") is False
 
-    def work(self) -> float:
-        """Roughly in proportion to how far a step moves the weights."""
-        if len(self._group_sizes) != len(groups := self.optimizer.param_groups):
-            self._group_sizes = [
-                math.sqrt(sum(p.numel() for p in group["params"] if p.requires_grad)) for group in groups
-            ]
-        # Optimizers that find their own rate, such as Prodigy and D-Adaptation, keep it as `d`.
-        pairs = zip(groups, self._group_sizes, strict=True)
-        return sum(_rate(group.get("lr")) * _rate(group.get("d")) * size for group, size in pairs)
+    def has_rate(self) -> bool:
+        """False if every learning rate is zero."""
+        return any(_rate(group.get("lr")) for group in self.optimizer.param_groups)
 
     def forget(self) -> None:
         """Drop the momentum and gradients of weights that have just been replaced."""

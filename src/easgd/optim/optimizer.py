@@ -82,7 +82,7 @@ class ElasticOptimizer(Optimizer):
             its own, which needs less memory and holds no step up for long. Default: 1, or "auto" when streaming.
         offload: On a GPU, keep the elastic state in pinned host memory. Default: if it is large and in fragments.
         buffers: Patterns, such as "*.codebook", naming the buffers of `model` that learn. They travel like weights.
-        outlier_ratio: An update this many times the recent ones is dropped, and its worker reset. None lets all pass.
+        outlier_ratio: An update this many times the weights is dropped, and its worker reset. None lets all pass.
         timeout: Seconds to wait for other ranks, or for the server, before raising `ExchangeError`.
     """
 
@@ -178,7 +178,7 @@ class ElasticOptimizer(Optimizer):
     def step(self, closure: Closure | None = None) -> Any:
         """Take a local step, and exchange the fragments whose turn it is."""
         self._require_own_weights("step")
-        if not self.state and not self._local.work() and saving.is_called_by_checkpoint_helpers():
+        if not self.state and not self._local.has_rate() and saving.is_called_by_checkpoint_helpers():
             return self._local(closure, None, None)
         if self._finished:
             raise RuntimeError("step() after finish(); to train on, build a new optimizer or load a saved state")

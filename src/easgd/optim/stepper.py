@@ -45,16 +45,13 @@ class Stepper(ABC):
         self._replicas = ReplicaCheck(self.island, self._watch.sample) if has_replicas else None
         guard = self.state.guard
         guard.latest = {f.start: guard.latest[f.start] for f in context.fragments if f.start in guard.latest}
-        if not self.island.decide("starting", lambda: guard.scale):
-            squares = sum(float(part.dot(part)) for _, part in self._collected_center())
-            guard.scale = math.sqrt(max(squares, self.layout.size))
+        guard.begin(sum(float(part.dot(part)) for _, part in self._collected_center()), self.layout.size)
 
     def step(self, local_step: Callable[[], Any]) -> Any:
         """Take the local step, with whatever is due around it."""
         self.layout.refresh()
         self.restart_if_urgent()
         share_learnt_buffers(self.island, self.layout)
-        self.state.guard.note_step(self.local.work())
         loss = self._step(lambda: self._watch.around(local_step))
         self._watch.note_own_move()
         self.context.stopwatch.note_step()
@@ -144,11 +141,12 @@ class Stepper(ABC):
             update.distance.zero_()
             self.exchange.send(update, leaving=fragment is fragments[-1])
 
-    def _limit(self, collected: Round) -> tuple[float, bool]:
+    def _limit(self, fragment: Fragment, collected: Round) -> tuple[float, bool]:
         """The largest gap that may be sent, and whether buffers are judged too."""
-        guard, ratio = self.state.guard, self.context.options.outlier_ratio
-        limit = guard.limit(ratio, collected.allowance, collected.usual_elsewhere) if ratio else math.inf
-        return self.island.decide("judging a gap", lambda: (limit, guard.has_history))
+        ratio = self.context.options.outlier_ratio
+        yardstick = collected.yardstick
+        limit = self.state.guard.limit(ratio, yardstick, fragment.span, self.layout.size) if ratio else math.inf
+        return self.island.decide("judging a gap", lambda: (limit, yardstick.has_settled))
 
     def _screen_(self, gap: Tensor, squares: list[Tensor], limit: float) -> Tensor:
         """By the whole fragment's norm, so that an island drops all its stripes or none."""
@@ -202,10 +200,8 @@ class Stepper(ABC):
         self.exchange.send(update, leaving=leaving)
         self.context.counters.exchanges += update.fragment is self.context.fragments[-1]
         self.context.counters.rates = collected.rates
-        if update.fragment.index == 0:
-            self.state.guard.begin_period()
-            if self._replicas and not leaving:
-                self._replicas.note_period()
+        if update.fragment.index == 0 and self._replicas and not leaving:
+            self._replicas.note_period()
 
     def _advance(self) -> None:
         self.schedule.advance(self.state.step, self.exchange.transfer_steps, self.context.stopwatch.seconds)

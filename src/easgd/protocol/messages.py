@@ -261,7 +261,7 @@ class Push(MemberRequest, frozen=True, omit_defaults=True):
 
 
 class Diverged(MemberRequest, frozen=True):
-    """Sent instead of an update that is not finite, or is an outlier."""
+    """Sent instead of an update that is not finite, or is ruinous beside the weights."""
 
     spent: Trained = []
     """Not handed out again, since the cause may be in it. The all-reduce loses such steps too."""
@@ -394,9 +394,6 @@ class Chunk(Reply, frozen=True, omit_defaults=True):
     version: Count
     workers: Positive
     generation: Count = 0
-    travelled: Amount = 0.0
-    """The lengths of all the center's moves, added up."""
-    largest_distance: Amount = 0.0
     healthy_workers: Count = 0
     """The live ones that have not lately diverged."""
     wire: Wire | None = None

@@ -1,22 +1,19 @@
 """Which updates are refused, when their worker is reset, and when the run gives up on it.
 
-A fragment's gap is an outlier if it is `ratio` times the usual gap of the whole model. The limit gives way to whatever
-makes a healthy gap grow:
+A fragment's gap is dropped only if it is not finite, or is ruinous beside the weights. In norms, that is
 
-| Cause                                     | Allowed for by                                                     |
-|-------------------------------------------|--------------------------------------------------------------------|
-| Warm-up, a raised rate, a longer period   | Scaling each earlier gap by the period's learning rates, summed    |
-| A gap that takes several periods to close | Always allowing twice the last one                                 |
-| New data, or a restart of the schedule    | Always allowing a few times the largest gap of the run's past      |
-| A center that others moved meanwhile      | The `allowance` that the exchange adds                             |
-| A jump that every worker makes            | A limit ten times higher for the next try                          |
+    gap > max(ratio * peak, 2 * last gap) + 2 * center
+
+`peak` is the largest that the center has been, and at least as large as weights that are all 1, since weights near zero
+say nothing of how far a healthy step may go. The second term lets a gap close over several periods. The third lets a
+worker follow a center that others have moved far.
 """
 
 import logging
 import math
-import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,14 +23,36 @@ from easgd.util.errors import DivergedError
 logger = logging.getLogger("easgd")
 
 DEFAULT_RATIO = 30.0
-SAMPLES = 9
-PEAK_SHARE = 0.1
+PEAK_GROWTH = 1.25
+"""In a period, at most. A worker that diverges gradually takes the center along, and must not raise its own limit."""
+FIRST_PERIODS = 4
+FIRST_REACH = 1000.0
+"""In a job's first periods its weights have not found their size, so each may move this far."""
+SAMPLE_VALUES = 4096
 RUINOUS_MULTIPLE = 100.0
-ABSURD_MULTIPLE = 1000.0
 EXPLOSION = 1e4
 MAX_RESETS = 3
 # Without forgiveness, a long enough run would die of rare and unrelated faults.
 FORGIVEN_AFTER_EXCHANGES = 100
+
+
+class Yardstick(NamedTuple):
+    """What an exchange knows of the center, for judging one fragment's gap."""
+
+    center: float = 0.0
+    """The root mean square of its parameters in that fragment."""
+    periods: int = 0
+    """How many the job has had."""
+
+    @property
+    def has_settled(self) -> bool:
+        return self.periods >= FIRST_PERIODS
+
+
+def root_mean_square(values: Tensor) -> Tensor:
+    """Estimated from a sample, so that it costs no pass over the weights. Zero if there are none."""
+    sample = values[:: 1 + len(values) // SAMPLE_VALUES]
+    return torch.linalg.vector_norm(sample) / math.sqrt(max(1, len(sample)))
 
 
 def buffer_squares(gap: Tensor, center: Tensor, has_settled: bool) -> Tensor:
@@ -70,49 +89,40 @@ def is_dropped(distance: float) -> bool:
 class OutlierGuard:
     """Plain data, since it is part of the optimizer's saved state."""
 
-    samples: list[list[float]] = field(default_factory=list)
-    """For the last few periods, the whole model's gap and the work that led to it."""
     peak: float = 0.0
-    """The largest gap before those."""
+    """As a norm of the whole model."""
     latest: dict[int, float] = field(default_factory=dict)
     """Each fragment's last gap that was let through, by its offset."""
-    work: float = 0.0
-    last_work: float = 0.0
     slack: float = 1.0
+    """It multiplies the limit after every worker has jumped, since the cause is then likely to be in the task."""
     scale: float = 0.0
     """The norm of the first weights, or of as many ones if that is more. Infinite once ruin has been reported."""
 
-    def note_step(self, work: float) -> None:
-        self.work += work
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> "OutlierGuard":
+        """Earlier releases also saved a history of gaps."""
+        return cls(**{entry.name: saved[entry.name] for entry in fields(cls) if entry.name in saved})
 
-    def begin_period(self) -> None:
-        self.work, self.last_work = 0.0, self.work
+    def begin(self, squares: float, size: int) -> None:
+        """With the sum of squares of the center that this worker starts from, and its count of values."""
+        norm = math.sqrt(max(squares, size))
+        self.scale = self.scale or norm
+        self.peak = max(self.peak, norm)
 
-    def limit(self, ratio: float, allowance: float, usual_elsewhere: float) -> float:
-        """`usual_elsewhere` serves until this worker has gaps of its own to judge by. Zero means none."""
-        work = self.work + self.last_work
-        scaled = [gap * max(1.0, work / then) for gap, then in self.samples]
-        usual = usual_elsewhere
-        if scaled:
-            # `work` normally spans up to two periods. After an outage it spans many, and each may be like the peak.
-            stretch = max(1.0, work / (2 * statistics.median(then for _, then in self.samples)))
-            usual = max(statistics.median_high(scaled), PEAK_SHARE * self.peak * stretch)
-        doubt = 10.0 if len(scaled) in (1, 2) else 1.0
-        # Whatever the rate, and with nothing to judge by too, no healthy update is that many times the weights.
-        jump = min(ratio * usual * doubt + allowance if usual else math.inf, ABSURD_MULTIPLE * self.scale or math.inf)
-        return max(jump * self.slack, 2 * math.hypot(*self.latest.values()))
-
-    @property
-    def has_history(self) -> bool:
-        return len(self.samples) > 2
+    def limit(self, ratio: float, yardstick: Yardstick, fragment: slice, size: int) -> float:
+        """The largest norm that the gap of that fragment may have, in a model of `size` values."""
+        share = (fragment.stop - fragment.start) / size
+        center = yardstick.center * math.sqrt(size)
+        reach = 0.0 if yardstick.has_settled else FIRST_REACH * math.sqrt(size)
+        ceiling = max(self.peak * PEAK_GROWTH**share, reach)
+        self.peak = max(self.peak, min(center, ceiling))
+        ruinous = self.slack * max(ratio * self.peak, reach) * math.sqrt(share)
+        return max(ruinous, 2 * self.latest.get(fragment.start, 0.0)) + 2 * center * math.sqrt(share)
 
     def note_accepted(self, worker: str, offset: int, distance: float, ends_period: bool) -> None:
         self.latest[offset] = distance
         gap = math.hypot(*self.latest.values())
-        if ends_period and gap and self.last_work:
-            self.samples.append([gap, self.last_work])
-            if len(self.samples) > SAMPLES:
-                self.peak = max(self.peak, self.samples.pop(0)[0])
+        if ends_period and distance:  # a worker that has just been reset sends zeros, which prove nothing
             self.slack = max(1.0, self.slack / 2)
         if gap > RUINOUS_MULTIPLE * self.scale > 0:
             logger.warning(
@@ -149,11 +159,9 @@ class Health:
             self.resets[worker] = [*recent, self.exchanges]
             if later_in_flight:
                 self.muted[worker] = later_in_flight
-            fault = (
-                f"made an update of norm {-distances[worker]:.3g}, far beyond the recent ones,"
-                if distances[worker] < 0
-                else "turned non-finite"
-            )
+            fault = "turned non-finite"
+            if (norm := -distances[worker]) > 0:
+                fault = f"made an update of norm {norm:.3g}, ruinous beside the weights and far beyond the recent ones,"
             if len(recent) >= MAX_RESETS:
                 raise DivergedError(
                     f"{worker} {fault} again after {MAX_RESETS} resets. Those updates were dropped, but smaller "

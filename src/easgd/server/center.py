@@ -48,7 +48,6 @@ class Center:
         self._lineage.job = limits.job_id or self._lineage.job
         self._identity: m.Identity | None = None
         self._seeder: Member | None = None
-        self._largest_distance = 0.0
         self._active_at = now
         """When any worker last trained, evaluated or transferred."""
 
@@ -251,7 +250,7 @@ class Center:
                     self.job.ledger.complete(member.name, *spent)
             member.record.diverged_at = self.version
             if (norm := request.outlier_norm) is not None:
-                return self._reset(member, f"its update of norm {norm:.3g} was far beyond the recent ones")
+                return self._reset(member, f"its update of norm {norm:.3g} was ruinous beside the weights")
             return self._reset(member, NOT_FINITE)
         raise m.ProtocolError("this center has no job")
 
@@ -272,8 +271,7 @@ class Center:
     def _chunk_header(self, now: float, **fields: Any) -> m.Chunk:
         live = self.members.live(now)
         healthy = sum(other.record.diverged_at < self.version - 4 * len(live) for other in live)
-        travelled = self.weights.travelled
-        return m.Chunk(self.version, max(1, len(live)), 0, travelled, self._largest_distance, healthy, **fields)
+        return m.Chunk(self.version, max(1, len(live)), 0, healthy, **fields)
 
     def _follow(self, member: Member, follow: m.Follow, now: float) -> list[m.Buffer]:
         weights = self.weights
@@ -310,8 +308,6 @@ class Center:
             is_new = self.weights.push(member, list(self.members), push, payload, now)
         except NotFiniteError:
             return self._reset(member, NOT_FINITE)
-        if is_new:
-            self._largest_distance = max(self._largest_distance, push.distance)
         if is_new and self.weights.span(push).stop == len(self.weights):
             record = member.record
             record.staleness = max(0, self.version - push.fetched_version)

@@ -33,8 +33,6 @@ class Weights:
         """How many of the values have arrived."""
         self.arrivals = Arrivals(len(values))
         self.downloads = Downloads(len(values))
-        self.travelled = 0.0
-        """The lengths of all the moves, added up."""
         self._frozen: WeakSet[FrozenCenter] = WeakSet()
 
     def __len__(self) -> int:
@@ -57,7 +55,7 @@ class Weights:
         if seed.offset > self.seeded:
             raise m.ProtocolError("a chunk was skipped")
         target = self.values[self.span(seed)]
-        target.copy_(_decode(payload, target)[0])
+        target.copy_(_decode(payload, target))
         self.seeded += len(target)
 
     def push(self, member: Member, everyone: list[Member], push: m.Push, payload: m.Buffer, now: float) -> bool:
@@ -68,11 +66,10 @@ class Weights:
         if push.sequence > inflow.next_sequence:
             raise m.ProtocolError("a chunk was skipped")
         span = self.span(push)
-        move, norm = _decode(payload, self.values[span], push.wire)
+        move = _decode(payload, self.values[span], push.wire)
         rate = push.rate
         if push.work:
             move = self.arrivals.move(member, everyone, push.work, span.start, move, now)
-            norm = math.sqrt(move.dot(move))
             rate = push.work.beta
         for frozen in self._frozen:
             kept = frozen.read(span)
@@ -81,18 +78,17 @@ class Weights:
                 if not push.continues:
                     frozen.finishing.remove(member)
         move_center_(self.values[span], move, rate)
-        self.travelled += rate * norm
         inflow.next_sequence += 1
         inflow.is_mid_update = push.continues
         inflow.arrived_at = now
         return True
 
 
-def _decode(payload: m.Buffer, like: Tensor, wire: Wire | None = None) -> tuple[Tensor, float]:
-    """The values and their norm. Refusing one whose squares overflow also keeps the center far from overflow."""
+def _decode(payload: m.Buffer, like: Tensor, wire: Wire | None = None) -> Tensor:
+    """Refusing values whose squares overflow also keeps the center far from overflow."""
     if len(payload) != (size := Codec(wire).bytes_for(len(like)) if wire else like.nbytes):
         raise m.ProtocolError(f"a chunk has {len(payload)} bytes instead of {size}")
     values = Codec(wire).decode(tensor_of(payload), torch.empty(len(like))) if wire else tensor_of(payload, like.dtype)
-    if not math.isfinite(norm := math.sqrt(values.dot(values))):
+    if not math.isfinite(values.dot(values)):
         raise NotFiniteError
-    return values, norm
+    return values

@@ -1,6 +1,6 @@
 """Keeping a worker's copy of a server's center up to date."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from easgd.core.fragments import Fragment
@@ -18,13 +18,10 @@ from easgd.util.memory import bytes_of, digest
 class CenterCopy:
     """Each fragment as it was last fetched: exactly, or by `protocol/reference.py` if the store has a codec."""
 
-    def __init__(self, store: Store, traffic: list[Traffic]) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
-        self._traffic = traffic
         self._generations: dict[tuple[int, int], int] = {}
         """Of each chunk's reference or mirror, by session and offset."""
-        self._last_seen: dict[int, tuple[int, float]] = {}
-        """For each chunk, the session of its last fetch, and how far that session's center had travelled."""
 
     def seed(self, session: Session) -> Iterator[Call]:
         for fragment in self._store.fragments:
@@ -39,30 +36,10 @@ class CenterCopy:
             size = span.stop - span.start
             key = session.number, start
             known = self._generations[key] = 0 if exact else self._generations.get(key, 0)
-            store = (
+            receive = (
                 partial(self._follow_reference, fragment, span, key) if wire else partial(self._apply, fragment, span)
             )
-            receive = partial(self._receive, session.number, fragment, span, store)
             yield Call(m.Fetch(session.sender, "center", start, wire, known, size), b"", size, m.Chunk, receive)
-
-    def _receive(
-        self,
-        session: int,
-        fragment: Fragment,
-        span: slice,
-        store: Callable[[m.Chunk, m.Buffer], None],
-        reply: m.Chunk,
-        payload: m.Buffer,
-    ) -> None:
-        """A center says how far it has travelled. After a new join it may be another one, so the jump is measured."""
-        last_session, then = self._last_seen.get(fragment.start + span.start, (None, 0.0))
-        before = None if last_session == session else self._store.read(fragment, span)
-        store(reply, payload)
-        if before is not None:
-            self._traffic[fragment.index].travelled += float(before.sub_(self._store.read(fragment, span)).norm())
-        elif span.start == 0:
-            self._traffic[fragment.index].travelled += reply.travelled - then
-        self._last_seen[fragment.start + span.start] = session, reply.travelled
 
     def _apply(self, fragment: Fragment, span: slice, reply: m.Chunk, payload: m.Buffer) -> None:
         self._store.apply(fragment, span, Answer(payload, reply.wire, reply.is_step))
@@ -83,7 +60,8 @@ class MirroredCopy(CenterCopy):
     """A copy that follows the center by encoded steps; see `protocol/mirror.py`."""
 
     def __init__(self, store: Store, traffic: list[Traffic], wire: Wire, may_start_rounded: bool) -> None:
-        super().__init__(store, traffic)
+        super().__init__(store)
+        self._traffic = traffic
         self._may_start_rounded = may_start_rounded
         for own in traffic:
             own.wire = wire
@@ -103,7 +81,7 @@ class MirroredCopy(CenterCopy):
             holds = None if generation else digest(self._store.read(fragment, span))
             patience = round(self.patience, 3) if generation and not span.start else 0.0
             request = m.Follow(session.sender, start, size, generation, wire, holds, patience)
-            receive = partial(self._receive, session.number, fragment, span, partial(self._apply, fragment, span))
+            receive = partial(self._apply, fragment, span)
             yield Call(request, b"", load(size, wire), m.Chunk, receive)
 
     def peek(self, session: Session, source: m.Source, fragment: Fragment, into: Target, at: int) -> Iterator[Call]:

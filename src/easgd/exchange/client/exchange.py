@@ -30,7 +30,7 @@ from easgd.exchange.client.transfers import Call, Delivery, Target
 from easgd.exchange.fragment_state import Fetched, Traffic
 from easgd.protocol import messages as m
 from easgd.rules.elastic import Rates
-from easgd.rules.guard import is_dropped
+from easgd.rules.guard import Yardstick, is_dropped, root_mean_square
 
 logger = logging.getLogger("easgd")
 
@@ -80,7 +80,7 @@ class ServerExchange:
     def _new_copy(self) -> CenterCopy:
         if self._codec and not self._store.codec:
             return MirroredCopy(self._store, self._traffic, self._codec.wire, may_start_rounded=False)
-        return CenterCopy(self._store, self._traffic)
+        return CenterCopy(self._store)
 
     @property
     def is_open(self) -> bool:
@@ -131,9 +131,9 @@ class ServerExchange:
             return None
         restart = self._take_restart()
         traffic.rates = self._rates(traffic, last)
-        # The others' periods may be far shorter.
-        usual = traffic.header.largest_distance * self._context.schedule.tau
-        return Round(traffic.rates, restart, traffic.pushed_in == traffic.session, traffic.travelled, usual)
+        size = root_mean_square(self._context.parameters_in(fragment, self.center(fragment).base))
+        yardstick = Yardstick(float(size), traffic.header.version // traffic.header.workers)
+        return Round(traffic.rates, restart, traffic.pushed_in == traffic.session, yardstick)
 
     def _rates(self, traffic: Traffic, last: bool) -> Rates:
         coupling = self._context.options.coupling
@@ -199,7 +199,6 @@ class ServerExchange:
         traffic.baseline = traffic.fetched
         traffic.pushed_in = session
         traffic.pushed_at = self._steps
-        traffic.travelled = 0.0
         traffic.workers.append(_worker_count(traffic))
         self._exchanges += fragment is self._context.fragments[-1]  # as the center counts them
 
@@ -349,7 +348,6 @@ class ServerExchange:
         self._restarted_in = session
         for traffic in self._traffic:
             traffic.baseline = traffic.fetched
-            traffic.travelled = 0.0
         if not self._dropped:
             return "stale"
         distance = self._dropped[0]

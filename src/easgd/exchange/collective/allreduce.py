@@ -29,7 +29,7 @@ from easgd.exchange.collective.reducers import (
     Reducer,
 )
 from easgd.exchange.collective.runner import BackgroundRunner, Running, StreamRunner, ThreadRunner
-from easgd.rules.guard import is_dropped
+from easgd.rules.guard import Yardstick, is_dropped, root_mean_square
 from easgd.util.errors import ExchangeError
 
 logger = logging.getLogger("easgd")
@@ -69,6 +69,8 @@ class AllReduceExchange:
         self._identical_rounds = 0
         self._seconds = [0.0] * len(self._fragments)
         """How long each fragment's last transfer ran."""
+        self._center_sizes = context.empty(len(self._fragments), CPU).zero_()
+        """The root mean square of each fragment of the center."""
         self._unread_transfer_steps: dict[Fragment, float] = {}
         self._transfer_steps: float | None = None
 
@@ -111,10 +113,17 @@ class AllReduceExchange:
             self._health.exchanges += offset == 0
             self._warn_if_identical(list(unread[offset].values()))
             workers += self._judge(fragment, unread.pop(offset))
+        if self._center.is_cpu:
+            self._measure_center(fragment)
+        yardstick = Yardstick(float(self._center_sizes[fragment.index]), self._health.exchanges)
         if self._ranks.name(self._ranks.rank) not in workers:
-            return Round(self._rates)
+            return Round(self._rates, yardstick=yardstick)
         self._settle()
-        return Round(self._rates, "diverged")
+        return Round(self._rates, "diverged", yardstick=yardstick)
+
+    def _measure_center(self, fragment: Fragment) -> None:
+        size = root_mean_square(self._context.parameters_in(fragment, self._center[fragment.kept]))
+        self._center_sizes[fragment.index].copy_(size, non_blocking=size.is_cuda)
 
     def _judge(self, fragment: Fragment, distances: dict[str, float]) -> list[str]:
         """Returns the workers to reset."""
@@ -153,6 +162,8 @@ class AllReduceExchange:
             notes.copy_(
                 reducer.move_center(buffer.to(device, non_blocking=True), own), non_blocking=device.type == "cuda"
             )
+            if not self._center.is_cpu:  # reading it in `collect` would wait for the device
+                self._measure_center(fragment)
 
         uses = [buffer, update.distance, self._center, *self._context.state.remainders.values()]
         self._in_flight[fragment] = _InFlight(self._runner.start(move_center, uses), buffer, notes, is_filler)
