@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import easgd
 
 STEP_SECONDS = 0.02
-ROWS = 4
+ROWS = 16
 RATE = 2e-3
 
 
