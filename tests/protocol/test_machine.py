@@ -171,6 +171,7 @@ def test_the_worker_limit_counts_only_the_live_and_departures_are_forgotten():
 def test_of_two_workers_with_one_id_the_newer_stays():
     world = World()
     older, newer = world.join("a"), world.join("a", instance="second")
+    newer.report()
     assert older.push() == m.Rejoin() and "its own id" in world.join("a", session=2).welcome.reason
     assert newer.push() == m.Ok()
 

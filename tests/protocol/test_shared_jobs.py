@@ -7,7 +7,7 @@ import easgd
 from benchmarks.faults import simulated
 from benchmarks.simulator.network import Route
 from easgd.server.weights import Weights
-from support.simulation import Simulation, times_trained
+from support.simulation import FaultyRoute, Simulation, times_trained
 
 RULES = pytest.mark.parametrize("rule", [{"tau": 4}, {"rule": "streaming", "tau": None}], ids=["paper", "streaming"])
 
@@ -38,6 +38,14 @@ def test_only_what_a_killed_worker_had_not_delivered_is_trained_on_again(world, 
     undelivered = sum(lease.start <= row < lease.stop for lease in held for row in doomed.rows)
     assert_done(world, survivor.wait())
     assert times_trained(doomed, survivor) == {1: 120 - undelivered, 2: undelivered} and undelivered <= 15
+
+
+def test_the_late_hello_of_a_killed_worker_does_not_shut_its_successor_out(world):
+    (route := FaultyRoute()).cut("Hello", 1, "late", delay=5)
+    first = world.learner("w", route=route)
+    world.clock.sleep(1)
+    first.kill()
+    assert_done(world, world.learner("w").wait())
 
 
 def test_a_late_worker_takes_the_jobs_budget_and_settings(world, caplog):

@@ -131,7 +131,9 @@ class Center:
     def _refusal(self, hello: m.Hello, known: Member | None, now: float) -> str | None:
         live = self.members.live(now)
         limits = self.limits
-        if known in live and known and known.instance != hello.instance and hello.session > 1:
+        # One that has never reported may be only the late `Hello` of this worker's former process.
+        is_taken = known and known in live and known.instance != hello.instance and known.report.number >= 0
+        if is_taken and hello.session > 1:
             return f"another worker has joined as {hello.worker}; give each worker its own id"
         if known not in live and len(live) >= limits.max_workers:
             return f"the center has its limit of {limits.max_workers} workers (--max-workers)"
