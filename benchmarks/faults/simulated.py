@@ -24,6 +24,9 @@ from easgd.protocol.messages import Frames
 
 FAULTS = 100_000
 SIZE = 16
+FRAGMENTS = 2
+MAX_LOSS = 0.25
+"""It begins at 1."""
 BUDGET = 600
 STEP_SECONDS = (0.5, 0.5, 1.0)
 MISHAP_CHANCE = 0.25
@@ -77,7 +80,7 @@ class Trial:
         self._budget = budget
         self._faults_until = 0.0 if is_calm else FAULTY_SECONDS
         self._center_fault: str | None = None
-        self._invariants = Invariants(self.world, budget)
+        self._invariants = Invariants(self.world, budget, FRAGMENTS)
         self._machines = [Machine(number, Route(round_trip=0.05)) for number in range(len(STEP_SECONDS))]
 
     def run(self) -> dict[str, Any]:
@@ -96,7 +99,9 @@ class Trial:
             summary = self.world.center.machine.job.outcome
             assert summary.status == "completed", summary
             self._invariants.check_the_end()
-            return {"loss": float(finals[0].detach().square().mean()), "events": self._clock.events}
+            loss = float(finals[0].detach().square().mean())
+            assert loss < MAX_LOSS, f"the job has learnt little: its loss is {loss}"
+            return {"loss": loss, "events": self._clock.events}
 
     def _is_faulty(self) -> bool:
         """A center whose job has ended is left alone, since a real one would have exited."""
@@ -113,7 +118,7 @@ class Trial:
     def _train(self, machine: Machine) -> None:
         weights = machine.weights = torch.ones(SIZE, requires_grad=True)
         server = self.world.connector(f"w{machine.number}", machine.route)
-        optimizer = easgd.EASGD([weights], 0.1, server=server, fragments=2, **self._rule)
+        optimizer = easgd.EASGD([weights], 0.1, server=server, fragments=FRAGMENTS, **self._rule)
         sampler = easgd.ElasticSampler(
             optimizer,
             None,
@@ -126,7 +131,7 @@ class Trial:
             for rows in sampler:
                 self._clock.sleep(STEP_SECONDS[machine.number])
                 weights.grad = weights.detach() + 0.3 * torch.randn(SIZE, generator=self._noise)
-                self._invariants.trained.update(rows)
+                self._invariants.note_training(f"w{machine.number}", rows)
                 optimizer.step()
 
     def _restart_those_that_gave_up(self) -> None:

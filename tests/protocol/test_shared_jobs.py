@@ -1,11 +1,13 @@
 """A job's rows are shared among workers that come, go and fail. On the virtual clock, the counts are exact."""
 
+import msgspec
 import pytest
 import torch
 
 import easgd
 from benchmarks.faults import simulated
 from benchmarks.simulator.network import Route
+from easgd.exchange.client.leases import LeaseQueue
 from easgd.server.weights import Weights
 from support.simulation import FaultyRoute, Simulation, times_trained
 
@@ -141,13 +143,32 @@ def test_a_seed_repeats_a_job_exactly():
     assert simulated.run_job(7, budget=40) == simulated.run_job(7, budget=40)
 
 
-def test_a_center_that_applied_a_retry_again_would_be_caught_with_its_seed(monkeypatch):
-    push = Weights.push
+PUSH, COMPOSE = Weights.push, LeaseQueue.compose
 
-    def forgetful(weights, member, everyone, request, *rest):
-        member.inflow.next_sequence = request.sequence
-        return push(weights, member, everyone, request, *rest)
 
-    monkeypatch.setattr(Weights, "push", forgetful)
-    with pytest.raises(AssertionError, match=r"(?s)applied twice.*run_job\(3, budget=40\)"):
+def applying_retries(weights, member, everyone, request, *rest):
+    member.inflow.next_sequence = request.sequence
+    return PUSH(weights, member, everyone, request, *rest)
+
+
+def doubling(weights, member, everyone, request, *rest):
+    return PUSH(weights, member, everyone, msgspec.structs.replace(request, rate=2 * request.rate), *rest)
+
+
+def reporting_early(leases):
+    leases._confirmed = leases._reported + len(leases._trained)
+    return COMPOSE(leases)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "message"),
+    [
+        (Weights, "push", applying_retries, "applied twice"),
+        (Weights, "push", doubling, "not applied once"),
+        (LeaseQueue, "compose", reporting_early, "before their update came"),
+    ],
+)
+def test_a_planted_fault_breaks_an_invariant_and_the_seed_is_named(monkeypatch, owner, method, fault, message):
+    monkeypatch.setattr(owner, method, fault)
+    with pytest.raises(AssertionError, match=rf"(?s){message}.*run_job\(3, budget=40\)"):
         simulated.run_job(3, budget=40)

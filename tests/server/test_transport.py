@@ -1,6 +1,7 @@
 """ZeroMQ between real processes: cut connections, slow links, and a center that is killed."""
 
 import copy
+import gc
 import signal
 
 import pytest
@@ -40,7 +41,13 @@ def test_each_exchange_takes_effect_once_however_the_connection_is_cut(tmp_path,
             proxy.cut("Push", 1, phase)
             while proxy.cuts < cuts:
                 walker.walk(2).center()
+        proxy.cut("Fetch", 1, "reply")
+        while proxy.cuts < 6:
+            walker.walk(2)
         twin.optimizer.finish()
+        dropped = Walker(center.address, size).walk(1, by=0.0)
+        del dropped
+        wait_until(lambda: gc.collect() + 1 and center.status()["live_workers"] == 1, "a dropped optimizer to leave")
         walker.optimizer.finish()
     assert center.stop() == 0
     total = center.snapshot()["center"]["parameter 0"] + walker.x + twin.x

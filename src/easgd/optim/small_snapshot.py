@@ -19,7 +19,7 @@ class SmallSnapshot:
         self._layout = context.layout
         self._start = fragment.start
         self._tensors = context.layout.overlapping(fragment.start, fragment.stop)
-        self._addresses: list[int] = []
+        self._places: list[tuple[int, tuple[int, ...]]] = []
         self._views: list[list[Tensor]] = []
 
     @classmethod
@@ -34,8 +34,8 @@ class SmallSnapshot:
     def views(self) -> list[list[Tensor]]:
         """The fragment's parts of the live weights, and the matching views of `values`."""
         tensors = self._layout.tensors
-        addresses = [tensors[index].data_ptr() for index in self._tensors]
-        if addresses != self._addresses:  # at first, or a tensor's memory has been replaced
-            self._addresses = addresses
+        places = [(tensors[index].data_ptr(), tensors[index].stride()) for index in self._tensors]
+        if places != self._places:  # at first, or a tensor's memory has been replaced
+            self._places = places
             self._views = self._layout.match(tensors, self._start, self.values)
         return self._views

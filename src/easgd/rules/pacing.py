@@ -35,7 +35,6 @@ SHORT_QUEUE = 0.25
 LONG_QUEUE = 0.75
 MAX_HELD = 1.25
 """A worker with more fragments than this waiting for the others is ahead of them, and should send later."""
-PATIENCE = 1.0
 MIN_SAMPLES = 3
 MIN_BACKOFF = 8
 MAX_BACKOFF = 64
@@ -194,7 +193,7 @@ class FlowControl:
     @property
     def patience(self) -> float:
         """In steps. Waiting for the other workers may double a fragment's delay, and no more."""
-        return PATIENCE * self._base if self.delay else 0.0
+        return self._base if self.delay else 0.0
 
     def has_room(self, in_flight: int) -> bool:
         """Ask only when a fragment would otherwise be sent."""

@@ -95,6 +95,7 @@ class HeartbeatLane:
             self._is_wanted = False
             self._report_at = now + REPORT_SECONDS
             self._send_report()
+            self._transfers.flush()  # a step that raised may have left a transfer queued
         return self._leave_at if self.channel.is_busy else min(self._leave_at, self._report_at)
 
     def absorb(self, response: Response, now: float) -> None:
