@@ -1,8 +1,7 @@
-"""Held-out loss at equal time, for easgd and its peers. Run it again to go on where it stopped."""
+"""The speed-up over the fastest machine alone, for easgd and its peers. Run it again to go on where it stopped."""
 
 import argparse
 import json
-import math
 import multiprocessing
 import os
 import re
@@ -18,22 +17,22 @@ import torch
 from filelock import FileLock
 
 from benchmarks.lab import REPOSITORY, RESULTS, isolate
-from benchmarks.quality import plan, report, search, transfer
-from benchmarks.quality.simulated import simulate
+from benchmarks.quality import plan, report, search
+from benchmarks.quality.jobs import BASE, Job, jobs
+from benchmarks.quality.simulated import simulate, train_alone
 from benchmarks.quality.timed import Run
 from easgd.util.errors import UsageError
 from easgd.util.files import write_json
+from easgd.util.tensor_files import save_tensors
 
 TUNED = RESULTS / "tuned.json"
-CORES_PER_WORKER = 0.22
+CORES_PER_WORKER = 0.2
 """What the arithmetic of one padded worker at full speed takes."""
 
 
 @dataclass(frozen=True)
 class Work:
-    """Its result goes into the file under each of `keys`."""
-
-    keys: list[str]
+    key: str
     cores: float
     action: Callable[[], Any]
 
@@ -42,82 +41,94 @@ def read(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text()) if path.exists() else {}
 
 
-def work_off(queue: list[Work], path: Path, only: str) -> None:
+def work_off(queue: list[Work], path: Path, only: str, cores: float) -> None:
     """Each in a process of its own, and as many at once as the cores have room for."""
 
     def run(work: Work) -> None:
         result = work.action()
-        print(work.keys[0], result[0] if isinstance(result, list) else result, flush=True)
+        print(work.key, result[0] if isinstance(result, list) else result, flush=True)
         with FileLock(REPOSITORY / "outputs" / "bench.lock"):
-            write_json(path, dict(sorted((read(path) | dict.fromkeys(work.keys, result)).items())))
+            write_json(path, dict(sorted((read(path) | {work.key: result}).items())))
 
     done, running, failures = read(path), {}, 0
-    queue = [work for work in queue if any(re.search(only, key) and key not in done for key in work.keys)]
+    queue = [work for work in queue if re.search(only, work.key) and work.key not in done]
     while queue or running:
-        while queue and (not running or sum(running.values()) + queue[0].cores <= os.cpu_count()):
+        while queue and (not running or sum(running.values()) + queue[0].cores <= cores):
             (child := multiprocessing.get_context("fork").Process(target=run, args=(queue[0],))).start()
             running[child] = queue.pop(0).cores
         time.sleep(0.2)
         ended = [child for child in running if not child.is_alive()]
         failures += sum(child.exitcode != 0 for child in ended)
-        running = {child: cores for child, cores in running.items() if child not in ended}
+        running = {child: used for child, used in running.items() if child not in ended}
     if failures:
         raise SystemExit(f"{failures} run(s) failed, as shown above; the same command tries them again")
 
 
-def searches(job: plan.Job) -> list[Work]:
-    rows = [(scenario, method) for scenario in plan.SCENARIOS.values() for method in plan.methods(scenario)]
-    keys = {plan.tuned_key(scenario, method) for scenario, method in rows}
-    pairs = ((key, *key.split("/")) for key in sorted(keys))
-    return [Work([key], 1, partial(search.search, job, plan.SCENARIOS[name], method)) for key, name, method in pairs]
+def searches(all_jobs: dict[str, Job]) -> list[Work]:
+    queue = {}
+    for row in plan.ROWS:
+        if (job := all_jobs[row.job]).lr is None:
+            method = "single" if row.method in plan.EASGD else row.method
+            queue[row.tuned_key] = partial(search.search, job, plan.SCENARIOS[row.scenario], method)
+    return [Work(key, 1, action) for key, action in queue.items()]
 
 
-def runs(job: plan.Job, folder: Path) -> list[Work]:
-    """Rows with the same machines and settings share a run. Those that follow the clock have the cores alone."""
-    tuned, queue = read(TUNED), {}
+def runs(all_jobs: dict[str, Job], logs: Path) -> list[Work]:
+    tuned = read(TUNED)
+    queue = []
     for seed in plan.SEEDS:
-        for scenario in plan.SCENARIOS.values():
-            for method, factor in plan.rows(scenario):
-                settings, key = tuned[plan.tuned_key(scenario, method)][0]["settings"], f"{scenario.name}/{method}"
-                key, timed = f"{key}/{factor:g}/{seed}", replace(job, time=factor * job.time)
-                speeds = scenario.speeds[: 1 if method == "single" else settings.get("workers")]
-                if method in ("single", "limit"):  # they have no link, and so need no clock
-                    same, cores = speeds, 1.0
-                    action = partial(simulate, timed, scenario, method, settings, seed, "test")
-                else:
-                    action = Run(timed, scenario, method, settings, seed, folder / key.replace("/", "-")).measure
-                    same, cores = (speeds, scenario.steps_per_copy), 0.1 + CORES_PER_WORKER * sum(speeds)
-                if method in plan.EASGD:
-                    same, cores = scenario.name, math.inf
-                identity = repr((method, same, settings, factor, seed))
-                queue.setdefault(identity, Work([], cores, action)).keys.append(key)
-    return sorted(queue.values(), key=lambda work: work.cores == math.inf)
+        for row in (row for row in plan.ROWS if seed in row.seeds):
+            job = all_jobs[row.job]
+            scenario = plan.SCENARIOS[row.scenario]
+            settings = report.settings_of(job, row.tuned_key, tuned)
+            if row.is_simulated:
+                action = partial(simulate, job, scenario, row.method, settings, seed, "test")
+                queue.append(Work(row.key(seed), 1, action))
+            else:
+                run = Run(job, scenario, row.method, settings, seed, logs / row.key(seed).replace("/", "-"))
+                cores = 0.1 + CORES_PER_WORKER * sum(scenario.speeds[: settings.get("workers")])
+                queue.append(Work(row.key(seed), cores, run.measure))
+    for name in dict.fromkeys(row.job for row in plan.ROWS):
+        job = all_jobs[name]
+        settings = report.settings_of(job, f"{name}/alone", tuned)
+        for length, seeds in plan.lengths_alone(name).items():
+            longer = partial(simulate, replace(job, time=length * job.time), plan.SCENARIOS["uneven"], "single")
+            queue += [Work(f"{name}/alone/{length:g}/{n}", 1, partial(longer, settings, n, "test")) for n in seeds]
+    return queue
+
+
+def prepare(all_jobs: dict[str, Job]) -> None:
+    """Trains the base model if there is none. The data and the optimizers' code are loaded once, before any fork."""
+    if not BASE.exists():
+        base = plan.Trainee(all_jobs["base"], plan.SEARCH_SEED, all_jobs["base"].lr)
+        train_alone(base, round(all_jobs["base"].time), batches=1)
+        BASE.parent.mkdir(parents=True, exist_ok=True)
+        save_tensors(BASE, base.model.state_dict())
+    for name in ("muon", "full"):
+        plan.Trainee(all_jobs[name], seed=0, lr=0.01).train(0.0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("benchmarks.quality", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds the public data sets")
     parser.add_argument("--search", action="store_true", help="instead, tune the rows that results/tuned.json lacks")
-    parser.add_argument("--transfer", action="store_true", help="instead, simulate the defaults on other work")
-    parser.add_argument("--only", default="", metavar="PATTERN", help="rows whose SCENARIO/METHOD/TIME/SEED matches")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="runs whose JOB/MACHINES/METHOD/SEED matches")
+    parser.add_argument("--cores", type=float, default=os.cpu_count(), help="that the runs may fill (default: all)")
     parser.add_argument("--dir", type=Path, default=REPOSITORY / "outputs" / "bench", help="for the runs and tables")
     arguments = parser.parse_args()
     isolate("benchmarks.quality")
     torch.set_num_threads(1)
     os.environ |= {"EASGD_TOKEN": secrets.token_urlsafe(), "TOKENIZERS_PARALLELISM": "false"}
-    job, folder = plan.gpt(data := arguments.data.resolve()), arguments.dir
+    all_jobs = jobs(arguments.data.resolve())
     try:
-        plan.Trainee(job, seed=0, lr=0.01).train(0.0)  # loads the data and the optimizer's code once, before any fork
+        prepare(all_jobs)
     except UsageError as error:
         parser.error(f"{error}; docs/experiments.md says where the data comes from")
     if arguments.search:
-        return work_off(searches(job), TUNED, arguments.only)
-    if arguments.transfer:
-        queue = [Work([key], 1, action) for key, action in transfer.runs(data).items()]
-        work_off(queue, folder / "transfer.json", arguments.only)
-    else:
-        work_off(runs(job, REPOSITORY / "outputs" / "bench" / "logs"), folder / "quality.json", arguments.only)
-    return report.write(read(TUNED), read(folder / "quality.json"), read(folder / "transfer.json"), folder)
+        return work_off(searches(all_jobs), TUNED, arguments.only, arguments.cores)
+    results = arguments.dir / "quality.json"
+    work_off(runs(all_jobs, arguments.dir / "logs"), results, arguments.only, arguments.cores)
+    return report.write(read(TUNED), read(results), arguments.dir)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
-"""What is compared: the job, the machines and the methods. Times are in steps of the fastest worker."""
+"""What is compared: the machines, the methods and the rows. Times are in steps of the fastest worker."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from benchmarks.quality.jobs import Job
 from benchmarks.simulator.replica import task_of
 from easgd.cli.settings import load
 from easgd.training.worker import Worker
@@ -19,24 +19,7 @@ SEARCH_SEED, SEEDS = 0, (1, 2, 3)
 STEP_SECONDS = 0.05
 ROUND_TRIP = 1.0
 """50 ms."""
-LONGER = 1.5
-"""Peers are also given this many times the time."""
-
-
-@dataclass(frozen=True)
-class Job:
-    overrides: tuple[str, ...]
-    time: float = 1000
-
-
-def gpt(data: Path, *overrides: str, time: float = 1000) -> Job:
-    """`+experiment=gpt` on bytes, so small that two cores can do eight workers' arithmetic in real time.
-
-    With the shipped 3% of so short a run as its warm-up, the loss would depend more on the seed than on the method.
-    """
-    size = "model.vocab_size=257", "model.context=32", "model.width=64", "model.layers=1", "train.batch_size=8"
-    text = f"data.train='{data}/tinyshakespeare/input.txt'"
-    return Job(("+experiment=gpt", text, *size, "schedule.warmup=0.2", "eval.batch_size=128", *overrides), time)
+MAX_JUDGED_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -48,9 +31,8 @@ class Scenario:
     steps_per_copy: float
     """How long a float32 copy of the model takes on each worker's link. Zero is a free link, with no latency either."""
     shares_center_link: bool = False
+    """The center is on the first worker's machine. Otherwise its link is unlimited."""
     kills: int = 0
-    peers_from: str | None = None
-    """A scenario that is the same to methods without a center, or kinder."""
 
     @property
     def round_trip(self) -> float:
@@ -60,20 +42,26 @@ class Scenario:
         return 4 * weights / (self.steps_per_copy * STEP_SECONDS) if self.steps_per_copy else None
 
 
-UNEVEN, EQUAL = (1, 1, 0.5, 0.25), (1, 1, 1, 1)
+UNEVEN = (1, 1, 0.5, 0.25)
+EQUAL = (1, 1, 1, 1)
 SCENARIOS = {
     scenario.name: scenario
     for scenario in (
-        Scenario("uneven", "4 uneven workers, 128 steps per copy", UNEVEN, 128),
-        Scenario("equal", "4 equal workers, 128 steps per copy", EQUAL, 128),
-        Scenario("eight", "8 uneven workers, 512 steps per copy", (1, 1, 1, 1, 0.5, 0.5, 0.25, 0.25), 512),
-        Scenario("narrow", "The first, with the center's link like a worker's", UNEVEN, 128, True, 0, "uneven"),
-        Scenario("free", "4 equal workers, free link", EQUAL, 0),
-        Scenario("churn", "The first, with a worker replaced every tenth of the run", UNEVEN, 128, False, 9, "uneven"),
+        Scenario("uneven", "1, 1, 1/2, 1/4", UNEVEN, 128),
+        Scenario("equal", "Four equal", EQUAL, 128),
+        Scenario("helpers", "1, and four of 1/4", (1, 0.25, 0.25, 0.25, 0.25), 128),
+        Scenario("churn", "1, 1, 1/2, 1/4; one replaced every tenth of the run", UNEVEN, 128, kills=9),
+        Scenario("narrow", "1, 1, 1/2, 1/4; the center on the first one's link", UNEVEN, 128, shares_center_link=True),
+        Scenario("eight", "Eight uneven; 512 steps per copy", (1, 1, 1, 1, 0.5, 0.5, 0.25, 0.25), 512),
+        Scenario("free", "Four equal; a free link", EQUAL, 0),
+        Scenario("three", "Three equal", (1, 1, 1), 128),
+        Scenario("sixteen", "Sixteen equal", (1,) * 16, 128),
+        Scenario("helper", "1 and 1/4", (1, 0.25), 128),
+        Scenario("slow", "1, 1, 1/2, 1/4; 512 steps per copy", UNEVEN, 512),
+        Scenario("crawl", "1, 1, 1/2, 1/4; 2,048 steps per copy", UNEVEN, 2048),
     )
 }
 METHODS = {
-    "single": "One worker",
     "limit": "The limit: DDP with no link and no waiting",
     "ddp": "DDP, with fp16 or PowerSGD",
     "postlocal": "PostLocalSGD",
@@ -84,29 +72,65 @@ METHODS = {
     "allreduce": "easgd, streaming over the all-reduce",
     "ours": "easgd, streaming",
 }
-INSTALLABLE = ("single", "ddp", "postlocal", "torchft", "paced")
+PEERS = ("limit", "ddp", "postlocal", "torchft", "paced", "streaming-diloco")
 EASGD = ("paper", "allreduce", "ours")
 
 
-def methods(scenario: Scenario) -> tuple[str, ...]:
-    """On a free link DDP is the limit itself, and no other peer has anything to add."""
-    if scenario.peers_from or not scenario.steps_per_copy:
-        return ("single", "limit", "ours")
-    return tuple(method for method in METHODS if scenario.name == "uneven" or method not in ("paper", "allreduce"))
+@dataclass(frozen=True)
+class Row:
+    job: str
+    scenario: str
+    method: str = "ours"
+    is_simulated: bool = False
+    seeds: tuple[int, ...] = SEEDS
+
+    def key(self, seed: int) -> str:
+        return f"{self.job}/{self.scenario}/{self.method}/{seed}"
+
+    @property
+    def tuned_key(self) -> str:
+        """The search that it takes its settings from. easgd has none of its own, and uses one machine's rate."""
+        if self.method in EASGD:
+            return f"{self.job}/alone"
+        return f"{self.job}/{'equal' if self.scenario == 'free' else self.scenario}/{self.method}"
 
 
-def rows(scenario: Scenario) -> list[tuple[str, float]]:
-    """Each method, with the multiple of the time that it gets."""
-    longer = INSTALLABLE if scenario.name in ("uneven", "eight") else ()
-    return [(method, 1.0) for method in methods(scenario)] + [(method, LONGER) for method in longer]
+FINE_TUNES = ("full", "lora")
+TIMED = [
+    *(Row(job, name) for name in ("uneven", "equal", "helpers", "churn", "narrow") for job in FINE_TUNES),
+    *(Row(job, "uneven") for job in ("full-best", "lora-best", "adamw", "muon")),
+    Row("full", "uneven", "allreduce"),
+    Row("muon", "equal"),
+    Row("muon", "eight"),
+]
+SIMULATED = [
+    Row(job, scenario, is_simulated=True, seeds=SEEDS[:1])
+    for job, scenarios in {
+        "full": ("three", "sixteen", "helper", "slow", "crawl"),
+        "lora": ("three",),
+        "long": ("uneven",),
+        "constant": ("uneven",),
+        "sgd": ("uneven",),
+        "full-best": ("helpers", "slow"),
+        "adamw-low": ("uneven",),
+        "muon-low": ("uneven",),
+        "muon": ("free", "helpers", "helper", "churn", "narrow", "crawl"),
+    }.items()
+    for scenario in scenarios
+]
+COMPARED = [
+    *(Row("muon", name, method, method == "limit") for name in ("uneven", "equal", "eight") for method in PEERS),
+    Row("muon", "uneven", "paper"),
+]
+ROWS = [*TIMED, *SIMULATED, *COMPARED]
 
 
-def tuned_key(scenario: Scenario, method: str) -> str:
-    """The search that a row takes its settings from. easgd has none of its own."""
-    if method in ("single", *EASGD):
-        return "uneven/single"
-    name = "equal" if scenario.name == "free" else scenario.peers_from or scenario.name
-    return f"{name}/{method}"
+def lengths_alone(job: str) -> dict[float, tuple[int, ...]]:
+    """One machine's runs, as multiples of the job's time, and their seeds. They span the rows' losses."""
+    seeds = max((row.seeds for row in ROWS if row.job == job), key=len)
+    extra = {"full": (8, 16), "muon": (0.125, 0.25, 0.5)}.get(job, ())
+    lengths = (1, 2, 3, 4) if job in FINE_TUNES else (1, 2, 3)
+    return dict.fromkeys(lengths, seeds) | dict.fromkeys(extra, SEEDS[:1] if job == "full" else seeds)
 
 
 class Trainee(Worker):
@@ -128,8 +152,9 @@ class Trainee(Worker):
         """A method that ends with several models hands over the one that does best on validation."""
 
         def evaluate(weights: Tensor, split: str) -> dict[str, float]:
-            rows = self.task.size(split)
-            return self.metrics(self.measure(weights, split, torch.arange(rows)), rows)
+            size = self.task.size(split)
+            rows = torch.arange(0, size, 1 + size // MAX_JUDGED_ROWS)
+            return self.metrics(self.measure(weights, split, rows), len(rows))
 
         best = candidates[0] if len(candidates) == 1 else min(candidates, key=lambda c: evaluate(c, "val")["loss"])
         return evaluate(best, split)

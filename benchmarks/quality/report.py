@@ -1,111 +1,107 @@
-"""The tables and the plot, from the raw runs."""
+"""The speed-ups, their tables and the plot, from the raw runs."""
 
 import statistics
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.quality.plan import EASGD, INSTALLABLE, LONGER, METHODS, SCENARIOS, SEEDS, Scenario, rows, tuned_key
+from benchmarks.quality import plan
+from benchmarks.quality.jobs import Job, jobs
+from benchmarks.quality.plan import METHODS, SCENARIOS, STEP_SECONDS, Row, Settings
 
-Runs = dict[str, dict[str, float]]
+Runs = dict[str, dict[str, Any]]
+Curve = dict[float, float]
+"""One machine's final loss by the length of its run."""
 
-
-def runs_of(runs: Runs, scenario: Scenario, method: str, factor: float = 1.0) -> list[dict[str, float]]:
-    """Empty unless all seeds are there."""
-    name = scenario.name if method in EASGD else scenario.peers_from or scenario.name
-    found = [runs.get(f"{name}/{method}/{factor:g}/{seed}") for seed in SEEDS]
-    return found if all(found) else []
-
-
-def loss_of(runs: Runs, scenario: Scenario, method: str, factor: float = 1.0) -> float | None:
-    found = runs_of(runs, scenario, method, factor)
-    return statistics.fmean(run["loss"] for run in found) if found else None
+JOBS = jobs(Path())
 
 
-def share(single: float, limit: float, loss: float) -> float:
-    return (single - loss) / (single - limit)
+def settings_of(job: Job, tuned_key: str, tuned: dict[str, Any]) -> Settings:
+    return {"lr": job.lr} if job.lr else tuned[tuned_key][0]["settings"]
 
 
-def _headline(runs: Runs) -> list[str]:
-    def best_peer(scenario: Scenario, factor: float) -> str:
-        losses = [(loss, method) for method in INSTALLABLE if (loss := loss_of(runs, scenario, method, factor))]
-        return f"{min(losses)[0]:.3f} ({METHODS[min(losses)[1]]})" if len(losses) > 1 else ""
-
-    lines = [
-        f"| Scenario | One worker | Limit | **easgd** | Share of the gain | Best installable peer | In {LONGER} times "
-        "the time | Streaming DiLoCo |",
-        "|---" * 8 + "|",
-    ]
-    for scenario in SCENARIOS.values():
-        single, limit, ours = (loss_of(runs, scenario, method) for method in ("single", "limit", "ours"))
-        diloco = loss_of(runs, scenario, "streaming-diloco")
-        if single and limit and ours:
-            cells = [f"{single:.3f}", f"{limit:.3f}", f"**{ours:.3f}**", f"{share(single, limit, ours):.0%}"]
-            cells += [best_peer(scenario, 1.0), best_peer(scenario, LONGER), f"{diloco:.3f}" if diloco else ""]
-            lines.append(f"| {scenario.title} | {' | '.join(cells)} |")
-    return lines
+def length_to_reach(loss: float, curve: Curve) -> float:
+    """Between two runs, the loss is taken to be linear in the logarithm of the length. So it is beyond the ends."""
+    spans = list(pairwise(sorted(curve)))
+    short, long = next((span for span in spans if curve[span[1]] <= loss), spans[-1])
+    return short * (long / short) ** ((curve[short] - loss) / (curve[short] - curve[long]))
 
 
-def _details(tuned: dict[str, Any], runs: Runs, scenario: Scenario) -> list[str]:
-    lines = [
-        f"## {scenario.title}",
-        "",
-        "| Method | Time | Loss | By seed | Share | Seconds | Settings | Trials |",
-    ]
-    lines.append("|---" * 8 + "|")
-    single, limit = loss_of(runs, scenario, "single"), loss_of(runs, scenario, "limit")
-    for method, factor in rows(scenario) if single and limit else ():
-        if loss := loss_of(runs, scenario, method, factor):
-            found, trials = runs_of(runs, scenario, method, factor), tuned[tuned_key(scenario, method)]
-            seconds = statistics.fmean(run.get("seconds", 0) for run in found)
-            cells = [METHODS[method], f"{factor:g}", f"{loss:.3f}", ", ".join(f"{run['loss']:.3f}" for run in found)]
-            cells += [f"{share(single, limit, loss):.0%}", f"{seconds:,.0f}" if seconds else ""]
-            cells.append(", ".join(f"{key}: {value}" for key, value in trials[0]["settings"].items()))
-            lines.append(f"| {' | '.join(cells)} | {0 if method in EASGD else len(trials)} |")
-    return [*lines, ""]
+def curve_of(runs: Runs, job: str) -> Curve:
+    """Empty unless all of its runs are there."""
+    found = {
+        length: [runs.get(f"{job}/alone/{length:g}/{seed}") for seed in seeds]
+        for length, seeds in plan.lengths_alone(job).items()
+    }
+    if not all(map(all, found.values())):
+        return {}
+    return {length: statistics.fmean(run["loss"] for run in found[length]) for length in sorted(found)}
 
 
-def _transfer(runs: Runs) -> list[str]:
-    lines = ["## Other work, in simulation", "", "| Work | One worker | Limit | easgd | Share | Period in steps |"]
-    lines.append("|---" * 6 + "|")
-    for name in dict.fromkeys(key.partition(" | ")[0] for key in runs):
-        if all(found := [runs.get(f"{name} | {method}") for method in ("single", "limit", "ours")]):
-            cells = [
-                f"{run['loss']:.3f}" + (f" ({run['accuracy']:.1%} right)" if "accuracy" in run else "") for run in found
-            ]
-            gain = share(*(run["loss"] for run in found))
-            lines.append(f"| {name} | {' | '.join(cells)} | {gain:.0%} | {found[-1]['period']} |")
-    return lines
+def runs_of(runs: Runs, row: Row) -> list[dict[str, Any]]:
+    return [runs[row.key(seed)] for seed in row.seeds if row.key(seed) in runs]
+
+
+def _table(titles: list[str], rows: list[list[str]]) -> list[str]:
+    return [f"| {' | '.join(cells)} |" for cells in (titles, ["---"] * len(titles), *rows)] + [""]
+
+
+def _rows(tuned: dict[str, Any], runs: Runs, rows: list[Row]) -> list[str]:
+    lines = []
+    for row in rows:
+        if (found := runs_of(runs, row)) and (curve := curve_of(runs, row.job)):
+            job = JOBS[row.job]
+            scenario = SCENARIOS[row.scenario]
+            loss = statistics.fmean(run["loss"] for run in found)
+            cells = [job.title, scenario.title, METHODS[row.method], f"{sum(scenario.speeds):g}"]
+            cells.append(f"**{length_to_reach(loss, curve):.2f}**")
+            cells.append(", ".join(f"{length_to_reach(run['loss'], curve):.2f}" for run in found))
+            cells.append(f"{loss:.3f}")
+            for figure in ("seconds", "period"):
+                cells.append(f"{statistics.fmean(run[figure] for run in found):.0f}" if figure in found[0] else "")
+            cells.append(", ".join(f"{key}: {value}" for key, value in settings_of(job, row.tuned_key, tuned).items()))
+            lines.append(cells)
+    titles = ["Job", "Speeds", "Method", "Ideal", "Speed-up", "By seed", "Test loss", "Seconds", "Period", "Settings"]
+    return _table(titles, lines)
+
+
+def _curves(runs: Runs) -> list[str]:
+    rows = []
+    for name in dict.fromkeys(row.job for row in plan.ROWS):
+        job = JOBS[name]
+        points = (f"{length * job.time:,.0f}: {loss:.3f}" for length, loss in curve_of(runs, name).items())
+        rows.append([job.title, f"{job.time:,.0f}", "; ".join(points)])
+    return _table(["Job", "Its steps", "Test loss after a run of so many steps"], rows)
 
 
 def _plot(runs: Runs, path: Path) -> None:
-    figure, methods = Figure(figsize=(10, 3.8), layout="constrained"), list(METHODS)[::-1]
-    for name, axes in zip(("uneven", "equal", "eight"), figure.subplots(1, 3, sharey=True), strict=True):
-        scenario = SCENARIOS[name]
-        if not (single := loss_of(runs, scenario, "single")) or not (limit := loss_of(runs, scenario, "limit")):
-            continue
-        left, right = limit - 0.02, single + 0.12
-        for place, method in enumerate(methods):
-            losses = [run["loss"] for run in runs_of(runs, scenario, method)]
-            colour = "tab:blue" if method in EASGD else "dimgray"
-            if losses and (mean := statistics.fmean(losses)) > right:
-                axes.text(right, place, f"{mean:.2f} →", ha="right", va="center", color=colour, fontsize=8)
-            elif losses:
-                axes.plot(losses, [place] * len(losses), "|", color=colour)
-                axes.plot(mean, place, "o", color=colour)
-        axes.axvline(single, color="lightgray", zorder=0)
-        axes.set(title=scenario.title.replace(", ", ",\n"), xlim=(left, right))
-        axes.title.set_fontsize(10)
-        axes.set_yticks(range(len(methods)), [METHODS[method] for method in methods], fontsize=9)
-    figure.supxlabel("Test loss at equal time; lower is better. Dots are means, and ticks are seeds.", fontsize=10)
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    for name, axes in zip(plan.FINE_TUNES, figure.subplots(1, 2), strict=True):
+        seconds = JOBS[name].time * STEP_SECONDS
+        curve = {length: loss for length, loss in curve_of(runs, name).items() if length <= 4}
+        alone = "The fastest machine alone: a whole run of each length"
+        axes.plot([length * seconds for length in curve], list(curve.values()), "o-", color="dimgray", label=alone)
+        if curve and (found := runs_of(runs, Row(name, "uneven"))):
+            losses = [statistics.fmean(moment) for moment in zip(*(run["losses"] for run in found), strict=True)]
+            times = [seconds * number / len(losses) for number in range(1, len(losses) + 1)]
+            axes.plot(times, losses, "o-", color="tab:blue", markevery=[-1], label="easgd: speeds 1, 1, 1/2 and 1/4")
+            speedup = length_to_reach(losses[-1], curve)
+            axes.annotate("", (seconds, losses[-1]), (speedup * seconds, losses[-1]), arrowprops={"arrowstyle": "->"})
+            axes.annotate(f"{speedup:.1f} times sooner", (seconds, losses[-1]), (12, 5), textcoords="offset points")
+        axes.set(title=JOBS[name].title, xlabel="Seconds", ylabel="Test loss", xlim=(0, None))
+        axes.legend(fontsize=8, frameon=False)
     figure.savefig(path, dpi=100)
 
 
-def write(tuned: dict[str, Any], runs: Runs, transfer: Runs, folder: Path) -> None:
-    lines = ["# Test loss at equal time", "", "Generated by `make bench` from `quality.json` and `transfer.json`."]
-    lines += ["`docs/benchmark.md` has the method.", "", *_headline(runs), "", "![](quality.png)", ""]
-    for scenario in SCENARIOS.values():
-        lines += _details(tuned, runs, scenario)
-    (folder / "quality.md").write_text("\n".join([*lines, *_transfer(transfer), ""]), "utf-8")
+def write(tuned: dict[str, Any], runs: Runs, folder: Path) -> None:
+    lines = ["# The speed-up over the fastest machine alone", ""]
+    lines += ["Generated by `make bench` from `quality.json`. `docs/benchmark.md` has the method.", ""]
+    lines += ["![](quality.png)", ""]
+    lines += ["## With real processes", "", *_rows(tuned, runs, plan.TIMED)]
+    lines += ["## In simulation", "", *_rows(tuned, runs, plan.SIMULATED)]
+    lines += ["## Other methods", "", *_rows(tuned, runs, plan.COMPARED)]
+    lines += ["## One machine", "", *_curves(runs)]
+    (folder / "quality.md").write_text("\n".join(lines), "utf-8")
     _plot(runs, folder / "quality.png")

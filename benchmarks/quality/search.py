@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from benchmarks.quality.plan import SEARCH_SEED, Job, Scenario, Settings
+from benchmarks.quality.jobs import Job
+from benchmarks.quality.plan import SEARCH_SEED, Scenario, Settings
 from benchmarks.quality.rounds import NoTimeError
 from benchmarks.quality.simulated import simulate
 
@@ -51,7 +52,9 @@ def climb(ladders: Ladders, loss: Callable[[Settings], float]) -> list[dict[str,
 def ladders_for(scenario: Scenario, method: str) -> Ladders:
     """Exchanges start where a blocking transfer takes about a quarter of the time, or an overlapped one is hidden."""
     speeds, rates = scenario.speeds, {"lr": (RATES, 0.015)}
-    if method in ("single", "limit"):
+    if method == "single":
+        return {"lr": (RATES, 0.01)}
+    if method == "limit":
         return rates
     counts = [count for count in (2, 3, 4, 6, 8) if count <= len(speeds)]
 

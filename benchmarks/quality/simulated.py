@@ -21,7 +21,7 @@ ARITHMETIC_SHARE = 0.005
 def simulate(job: Job, scenario: Scenario, method: str, settings: Settings, seed: int, split: str) -> dict[str, float]:
     first = Trainee(job, seed, settings["lr"])
     if method in ("single", "limit"):
-        return first.judge([_alone(first, round(job.time), sum(scenario.speeds) if method == "limit" else 1)], split)
+        return first.judge([train_alone(first, round(job.time), sum(scenario.speeds) if method == "limit" else 1)], split)
     if method in ("ours", "paper"):
         start = partial(easgd_worker, job, scenario, method, settings, seed)
         center, figures = _with_a_center(start, scenario, job.time, first.layout.size)
@@ -30,7 +30,7 @@ def simulate(job: Job, scenario: Scenario, method: str, settings: Settings, seed
     if method == "ddp":
         if settings["compression"] != "fp16":
             _compress_like_powersgd(first, settings["compression"])
-        return first.judge([_alone(first, rounds.count, sum(rounds.steps))], split)
+        return first.judge([train_alone(first, rounds.count, sum(rounds.steps))], split)
     workers = [Trainee(job, seed, settings["lr"], rank, len(rounds.steps)) for rank in range(len(rounds.steps))]
     if method in ("postlocal", "paced"):
         return first.judge([_local_sgd(workers, rounds)], split)
@@ -77,7 +77,7 @@ def _with_a_center(
         return world.center.weights(), {"steps": steps, "period": team[0].optimizer.stats().tau}
 
 
-def _alone(trainee: Trainee, steps: int, batches: float) -> Tensor:
+def train_alone(trainee: Trainee, steps: int, batches: float) -> Tensor:
     for step in range(steps):
         trainee.train((step + 0.5) / steps, int((step + 1) * batches) - int(step * batches))
     return trainee.weights()

@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.quality import contenders
-from benchmarks.quality.plan import STEP_SECONDS, Job, Scenario, Settings, Trainee, easgd_worker
+from benchmarks.quality.jobs import Job
+from benchmarks.quality.plan import STEP_SECONDS, Scenario, Settings, Trainee, easgd_worker
 from benchmarks.quality.rounds import plan_rounds
 from benchmarks.quality.router import TunnelHost, route
 from easgd.protocol.security import Address, Keys
@@ -66,9 +67,11 @@ class Run:
         self._seconds, self._speeds = self.job.time * STEP_SECONDS, scenario.speeds[: self.settings.get("workers")]
         workers, has_center = len(self._speeds), self.method in ("ours", "paper")
         rate = scenario.bytes_per_second(judge.layout.size)
-        rates = [rate] * workers + [rate if scenario.shares_center_link else None] * has_center
+        rates = [rate] * workers + [None] * has_center
         self._hosts = [TunnelHost(number, rate) for number, rate in enumerate(rates if rate else rates[:1])]
         self._hosts *= len(rates) // len(self._hosts)  # a free link is one host's loopback
+        if scenario.shares_center_link:
+            self._hosts[-1] = self._hosts[0]
         self._began, self._steps = _FORK.RawValue("d"), _FORK.RawArray("q", workers)
         self._ready, self._children = _FORK.Barrier(workers + 1, timeout=120), []
         shutil.rmtree(self.folder, ignore_errors=True)
