@@ -17,7 +17,7 @@ easgd:
   alpha: null # how far a worker moves to the center; if null, beta / workers, 0.5 when delayed, or up to 1 when streaming
   beta: null # how far the center moves to the workers' mean; if null, alpha * workers or 0.9, or 1 under the other rules
   delay: null # steps from a snapshot to its pull; if null, tau when delayed, or on arrival when streaming
-  center_momentum: ${unless_streaming:0.0} # not for the paper's rule
+  center_momentum: ${unless_streaming:0.0,adaptive} # not for the paper's rule; adaptive when streaming
   fragments: ${unless_streaming:1} # parts of the model that are exchanged in turn, each once a period; or auto
   offload: null # on a GPU, keep the elastic state in host memory; if null, only where it is large
   island: null # ddp or fsdp2 makes each node one worker, whose ranks share its link; if null, each rank is a worker

@@ -21,7 +21,9 @@ ARITHMETIC_SHARE = 0.005
 def simulate(job: Job, scenario: Scenario, method: str, settings: Settings, seed: int, split: str) -> dict[str, float]:
     first = Trainee(job, seed, settings["lr"])
     if method in ("single", "limit"):
-        return first.judge([train_alone(first, round(job.time), sum(scenario.speeds) if method == "limit" else 1)], split)
+        return first.judge(
+            [train_alone(first, round(job.time), sum(scenario.speeds) if method == "limit" else 1)], split
+        )
     if method in ("ours", "paper"):
         start = partial(easgd_worker, job, scenario, method, settings, seed)
         center, figures = _with_a_center(start, scenario, job.time, first.layout.size)

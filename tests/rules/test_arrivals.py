@@ -35,9 +35,7 @@ def test_shares_follow_the_work_and_a_dead_or_stalled_worker_counts_for_little()
 
     period(1, members)
     assert period(2, members) == pytest.approx([20 / 55, 20 / 55, 10 / 55, 5 / 55])
-    assert members[0].history.momentum == 0
     period(20, members), period(21, members)
-    assert members[0].history.momentum == pytest.approx(0.83, abs=0.01)
     assert [period(now, members[1:]) for now in range(24, 44)][-1] == pytest.approx([20 / 35, 10 / 35, 5 / 35])
     assert period(44, members[:1])[0] < 0.06
 

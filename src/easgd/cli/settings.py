@@ -43,7 +43,9 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 # The other rules' defaults, such as a tau, would count as fixed by hand under the streaming rule.
 OmegaConf.register_new_resolver(
-    "unless_streaming", lambda value, _parent_: "auto" if _parent_.rule == "streaming" else value, replace=True
+    "unless_streaming",
+    lambda value, streaming="auto", *, _parent_: streaming if _parent_.rule == "streaming" else value,
+    replace=True,
 )
 
 

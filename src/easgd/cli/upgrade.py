@@ -42,11 +42,11 @@ class RunSettings:
         config, build_task = self._load(self._newest if generation is None else generation)
         own, newest = config.flat(), self._config(self._newest)
         config.kept_defaults = {
-            key: value
+            key: own[key]
             for release in EARLIER_DEFAULTS[config.generation :]
             for values in release.values()
             for key, value in values.items()
-            if key in own and own[key] == value and (newest is None or newest.flat().get(key) != value)
+            if key in own and (newest.flat().get(key) != own[key] if newest else own[key] == value)
         }
         return config, build_task
 

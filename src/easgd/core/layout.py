@@ -112,6 +112,8 @@ class Layout:
         in_model = {id(tensor) for tensor in model.parameters()} if model is not None else set()
         self._from_model = [name for name, tensor in self.named.items() if id(tensor) in in_model]
         others = dict(other_tensors(model, parameters.values()))
+        everything = sum(tensor.numel() for tensor in (parameters.values() if model is None else model.parameters()))
+        self.frozen_size = max(0, everything - self.parameter_size)
         for name, tensor in others.items():
             if name.rpartition(".")[2] in STATISTICS and tensor.is_floating_point():
                 self.named[name] = tensor

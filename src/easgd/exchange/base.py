@@ -1,7 +1,7 @@
 """What the optimizer needs from an exchange."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol, runtime_checkable
 
 import torch
@@ -85,6 +85,7 @@ class ExchangeContext:
         self.local_settings = local_settings
         self.options, self.layout, self.state, self.counters = options, layout, state, counters
         self.constants, self.island = constants, options.island
+        self.follow_loaded_state()
         count = options.fragments
         if options.is_streaming and count == "auto":
             count = streaming_fragment_count(layout.size, options.has_server)
@@ -107,6 +108,11 @@ class ExchangeContext:
     def streaming_coupling(self) -> StreamingCoupling:
         assert isinstance(self.options.coupling, StreamingCoupling)
         return self.options.coupling
+
+    def follow_loaded_state(self) -> None:
+        """A run that began before the streaming rule's step was adaptive keeps its momentum."""
+        if self.options.is_streaming and not self.state.may_adapt:
+            self.options = replace(self.options, coupling=replace(self.streaming_coupling, is_adaptive=False))
 
     def new_schedule(self) -> Schedule:
         # The delayed rule exchanges after its local step, by when the step has been counted.
@@ -137,6 +143,8 @@ class Round:
     holds_last_gap: bool = True
     """False if this worker has joined anew since it last sent this fragment, so that the center may be an older one."""
     yardstick: Yardstick = field(default_factory=Yardstick)
+    absence: float = 0.0
+    """The part of the last update's span of time in which the center went on without this worker."""
 
 
 @dataclass
@@ -215,7 +223,7 @@ class StreamingExchange(Exchange, Protocol):
     """For how many seconds a fragment may be held back for the other workers' updates. The stepper sets it."""
     share: float
     momentum: float
-    """This worker's part in the center's last move, and the momentum that this move got."""
+    """This worker's part in the center's last move, and that move's length less 1, as a multiple of the mean update."""
 
     def is_back(self, fragment: Fragment) -> bool:
         """Whether `collect` would return at once."""

@@ -18,6 +18,8 @@ logger = logging.getLogger("easgd")
 
 FORMAT_VERSION, ISLAND_FORMAT = 2, 3
 """The later one, which `optim/island_state.py` describes, is written only where it is needed."""
+GAUGE = "gauge"
+"""With this, the keys of the gauges among the `remainders` begin."""
 
 
 @dataclass
@@ -58,17 +60,21 @@ class ElasticState:
     health: Health = field(default_factory=Health)
     pace: Pace = field(default_factory=Pace)
     remainders: dict[str, Tensor] = field(default_factory=dict)
-    """What encoding has so far dropped from the sums that this rank adds up, by shard. Also their averages."""
+    """What encoding has so far dropped from the sums that this rank adds up, by shard. Also their averages and
+    gauges."""
     delayed: DelayedState = field(default_factory=DelayedState)
     guard: OutlierGuard = field(default_factory=OutlierGuard)
     named: dict[str, NamedRuns] = field(default_factory=dict)
     """What an island saved by name, from loading until the first step."""
+    may_adapt: bool = True
+    """False in a run that began before the streaming rule's step was adaptive."""
 
     def to_dict(self, center: dict[str, Tensor] | None) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "step": self.step,
             "center": center,
+            "may_adapt": self.may_adapt,
             "health": asdict(self.health),
             "guard": asdict(self.guard),
             "pace": asdict(self.pace),
@@ -102,6 +108,7 @@ class ElasticState:
             DelayedState(**{name: _on_host(entries) for name, entries in delayed.items()}),
             OutlierGuard.from_dict(deepcopy(saved["guard"])),
             named,
+            saved.get("may_adapt", False),
         )
 
     def align(self, layout: Layout) -> None:

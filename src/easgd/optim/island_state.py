@@ -23,7 +23,7 @@ from easgd.core import sharding
 from easgd.core.layout import Layout
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, ExchangeOptions
-from easgd.exchange.state import ISLAND_FORMAT, DelayedState, ElasticState
+from easgd.exchange.state import GAUGE, ISLAND_FORMAT, DelayedState, ElasticState
 from easgd.optim.saving import pack, unpack
 from easgd.rules.delayed import DelayedCoupling
 from easgd.util.errors import UsageError
@@ -57,7 +57,11 @@ def to_dict(
             parts = _spread(runs, lengths[kind], running) if running else runs.items()
         for start, part in parts:
             layout.write_(part, start, named[kind])
-    rest = replace(state, remainders={}, delayed=DelayedState(pull_at=state.delayed.pull_at)).to_dict(None)
+    gauges = {key: values.cpu() for key, values in state.remainders.items() if key.startswith(GAUGE)}
+    if running:
+        packed = options.island.poll("saving", lambda: pack(gauges))
+        gauges = {key: values for some in packed for key, values in unpack(some).items()}
+    rest = replace(state, remainders=gauges, delayed=DelayedState(pull_at=state.delayed.pull_at)).to_dict(None)
     rest["delayed"]["lengths"] = lengths
     rest |= {"order": list(layout.named), "has_center": center is not None, "parameters": parameters}
     if running:  # with a server, only the leader hears how the updates fared

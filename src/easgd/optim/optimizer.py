@@ -68,7 +68,8 @@ class ElasticOptimizer(Optimizer):
         delay: For the delayed rule: steps from a snapshot to its pull, which hide the transfer. Default: tau.
             The streaming rule's default is to pull on arrival.
         center_momentum: For the delayed rule: Nesterov momentum on the center's moves. Default: 0. For the
-            streaming rule: how much of their recent average is added to each. Default: "auto", by the workers' shares.
+            streaming rule: how much of their recent average is added to each, or "auto" to follow the workers'
+            shares. Its default, "adaptive", lengthens the center's step while the updates keep their direction.
         model: Gives the tensors their names, and the center its own BatchNorm statistics.
         process_group: The workers. Default: all ranks, or this process alone without `torch.distributed`.
         island: The process group or `DeviceMesh` of the ranks that act as one worker. Default: that of a `model` under

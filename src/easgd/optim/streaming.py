@@ -15,7 +15,7 @@ from easgd.exchange.fragment_state import Phase
 from easgd.optim.delayed import DelayedStepper
 from easgd.optim.local import LocalStep
 from easgd.rules.pacing import FlowControl, Throttle
-from easgd.rules.streaming import MAX_LEAD_PERIODS, Effort, alpha_for
+from easgd.rules.streaming import MAX_LEAD_PERIODS, Effort, alpha_after_absence, alpha_for
 
 logger = logging.getLogger("easgd")
 
@@ -37,15 +37,16 @@ class StreamingStepper(DelayedStepper):
             own.sent_at = self._last_turn(fragment)
             if fragment.start in self.state.delayed.pull_at:
                 own.note("arrive")
-        self._effort = Effort([min(own.sent_at, self.schedule.tau) for own in context.states])
+        self._is_adaptive = context.streaming_coupling.is_adaptive
+        self._effort = Effort([min(own.sent_at, self.schedule.tau) for own in context.states], self._is_adaptive)
         self._periods: deque[int] = deque(maxlen=5)
         self._report_at, self._reported, self._has_warned = FIRST_REPORT_PERIODS * count, ("", 0.0, 0), False
         self._wire = self.exchange.wish = self._flow.wire
 
     def _read_clocks(self) -> None:
         """An island goes by its leader's."""
-        own = self.context.stopwatch.step_seconds, self.context.counters.exchange_seconds
-        self._step_seconds, self._spent_seconds = self.island.decide("reading the clock", lambda: own)
+        own = self.context.stopwatch.step_seconds, self.context.counters.exchange_seconds, self.exchange.momentum
+        self._step_seconds, self._spent_seconds, self._momentum = self.island.decide("reading the clock", lambda: own)
 
     def _last_turn(self, fragment: Fragment) -> int:
         """Before the state was loaded. If the clock decided that, it is unknown, but some progress may be unsent."""
@@ -135,10 +136,14 @@ class StreamingStepper(DelayedStepper):
         collected = super()._collect(fragment, last)
         if collected and is_late:  # it has been waited for, and counts as having taken twice as long
             self._flow.note_back(own.sent_at, 2 * self.state.step - own.sent_at)
-        if collected is None or self._coupling.alpha:
-            return collected
-        delay = self._flow.delay if self._coupling.delay is None else self._coupling.delay
-        return replace(collected, rates=replace(collected.rates, alpha=alpha_for(delay)))
+        if collected is None:
+            return None
+        if self._coupling.delay is None:
+            alpha = alpha_for(self._flow.delay, self._momentum if self._is_adaptive else 0.0)
+        else:  # it must not depend on when a fragment happens to be back
+            alpha = alpha_for(self._coupling.delay)
+        alpha = alpha_after_absence(self._coupling.alpha or alpha, collected.absence)
+        return replace(collected, rates=replace(collected.rates, alpha=alpha))
 
     def _send(self, update: Update, collected: Round, leaving: bool) -> None:
         fragment = update.fragment
@@ -206,6 +211,6 @@ class StreamingStepper(DelayedStepper):
             else f"pulls on arrival, after {self._flow.delay:.1f} steps",
             f"alpha={rates.alpha:.2f}, {reason(self._coupling.alpha, 'for that delay')}",
             f"a share of {self.exchange.share:.0%}, {sharing}",
-            f"center_momentum={self.exchange.momentum:.2f}, {reason(has_momentum, 'for the shares and steps so far')}",
+            f"a center's step of {1 + self._momentum:.1f} mean updates, {reason(has_momentum, 'for the run so far')}",
         ]
         logger.info("Streaming at step %d: %s", self.state.step, "; ".join(choices))

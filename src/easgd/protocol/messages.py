@@ -238,10 +238,14 @@ class Work(Struct, frozen=True, array_like=True):
     steps: Amount
     beta: Annotated[float, Meta(gt=0, lt=2)]
     momentum: Annotated[float, Meta(ge=0, le=2)] | None
-    """None follows the workers' shares."""
+    """None leaves it to the center."""
     age: Count = 0
     """All the steps that this worker has taken."""
     lead_steps: Amount = 0.0
+    parameters: Count | None = None
+    """So many of the center's first values are parameters, and the rest statistics. None is all."""
+    frozen: Count = 0
+    """The model's other parameters."""
 
 
 class Push(MemberRequest, frozen=True, omit_defaults=True):
@@ -296,6 +300,11 @@ class Report(MemberRequest, frozen=True, omit_defaults=True):
     waited: Amount = 0.0
     """All the seconds in which its training has stood still, for its link or for data."""
     link_bytes_per_second: Count = 0
+
+    @property
+    def rows_in_a_step(self) -> int:
+        """A loop with no sampler does not count its rows, but each of an island's ranks has a batch of its own."""
+        return max(self.rows_per_step, self.ranks)
 
 
 class Upload(MemberRequest, frozen=True):
@@ -401,8 +410,10 @@ class Chunk(Reply, frozen=True, omit_defaults=True):
     """To a `Follow`: the payload's encoding, and whether it is added to the worker's copy or replaces it."""
     held: Amount = 0.0
     share: Amount = 0.0
+    absence: Amount = 0.0
+    """Of this worker's last update; see `rules.streaming.History`."""
     momentum: Amount = 0.0
-    """With which this worker's last update was weighed."""
+    """The length of the center's step, less 1."""
 
 
 class ReportReply(Reply, frozen=True, omit_defaults=True):

@@ -12,7 +12,7 @@ from easgd.rules.streaming import StreamingCoupling
 from easgd.util.errors import UsageError
 
 Rule = Literal["elastic", "delayed", "streaming"]
-Momentum = float | Literal["auto"]
+Momentum = float | Literal["adaptive", "auto"]
 
 
 def choose_coupling(
@@ -23,9 +23,10 @@ def choose_coupling(
     delay: int | None,
     center_momentum: Momentum | None,
 ) -> Coupling:
-    if center_momentum == "auto" and rule != "streaming":
-        raise UsageError("center_momentum='auto' is for the streaming rule; choose that rule, or give a number")
-    momentum = None if center_momentum == "auto" else center_momentum
+    momentum = None if center_momentum == "auto" or center_momentum == "adaptive" else center_momentum
+    if center_momentum in ("auto", "adaptive") and rule != "streaming":
+        setting = f"center_momentum={center_momentum!r}"
+        raise UsageError(f"{setting} is for the streaming rule; choose that rule, or give a number")
     if rule == "elastic":
         if delay is not None or center_momentum:
             setting = f"delay={delay!r}" if delay is not None else f"center_momentum={center_momentum!r}"
@@ -36,5 +37,7 @@ def choose_coupling(
     if delay is not None and (isinstance(tau, str) or not (isinstance(delay, Integral) and 0 <= delay <= tau)):
         raise UsageError(f"delay={delay!r} must be from 0 to a fixed tau, which is {tau!r}; unset, it follows tau")
     if rule == "streaming":
-        return StreamingCoupling(alpha, beta, delay, momentum=momentum)
+        return StreamingCoupling(
+            alpha, beta, delay, momentum=momentum, is_adaptive=center_momentum in (None, "adaptive")
+        )
     return DelayedCoupling(alpha, beta, delay, momentum or 0.0)

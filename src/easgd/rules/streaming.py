@@ -1,16 +1,20 @@
-"""The streaming rule: the delayed rule with alpha near 1, a weighted mean and a slower momentum.
+"""The streaming rule: the delayed rule with alpha near 1, a weighted mean and a longer step.
 
-Worker i has sent its weights s_i, and has the share w_i. A period lasts n steps. c is the center, and m is its recent
-move per step:
+Worker i has sent its weights s_i, and has the share w_i. c is the center:
 
-    g = sum_i w_i (s_i - c)        m = decay m + (1 - decay) g / n        c += beta (g + center_momentum n m)
+    g = sum_i w_i (s_i - c)        c += beta (g + addition)
     when the new c is back:   x_i -= alpha (s_i - c)
+
+By default the addition is adaptive; see `step_length.py`. With a given `center_momentum`, and a period of n steps:
+
+    m = decay m + (1 - decay) g / n        addition = center_momentum n m
 
 `Merge` is the first line. An all-reduce has all the updates of a round at once, and gets its `Merge` from
 `merge_round`. A center gets them one at a time, and `Arrivals` gives it a `Merge` for each. `alpha_for` sets the pull.
 """
 
 import math
+import statistics
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,6 +26,7 @@ from torch import Tensor
 
 from easgd.rules.delayed import DEFAULT_ALPHA, DelayedCoupling
 from easgd.rules.elastic import Coupling, Rates
+from easgd.rules.step_length import Gauge, Lengthening, sample_stride, speed_limit
 from easgd.util.errors import UsageError
 
 FULL_PULL_DELAY = 6
@@ -32,11 +37,13 @@ MOMENTUM_STEPS = 60
 """The horizon of the average m."""
 MAX_MOMENTUM = 1.2
 MOMENTUM_WARMUP = 200
-"""The momentum is zero for this many steps, and then rises over as many."""
+"""With center_momentum="auto", it is zero for this many steps, and then rises over as many."""
 
 SHORT_PERIOD_STEPS = 12
 SHORT_PERIOD_SECONDS = 1.0
 """A period below either of these needs no leader."""
+SHORT_ADAPTIVE_PERIOD_STEPS = 48
+"""With an adaptive step, a leader costs more than it saves up to here."""
 MAX_LEAD_PERIODS = 12.0
 LEAD_SHARE = 0.95
 NEARLY_AS_FAST = 0.8
@@ -56,23 +63,29 @@ OVERDUE = 2.5
 REPORT_LAG_SECONDS = 2.0
 """A center hears of a worker's steps up to two heartbeats late."""
 
+ADAPTIVE = {"step": "adaptive"}
+
 
 @dataclass(frozen=True)
 class StreamingCoupling(DelayedCoupling):
     """A `delay` of None pulls when the fragment is back."""
 
     momentum: float | None = None
-    """The user's `center_momentum`. None follows the workers' shares. The center adds it, and not the workers."""
+    """The user's `center_momentum`, if that is a number. The center adds it, and not the workers."""
+    is_adaptive: bool = False
+    """With neither of these, the momentum follows the workers' shares."""
 
     def __post_init__(self) -> None:
         Coupling.__post_init__(self)
         if self.alpha is not None and self.alpha > 1:
             raise UsageError(f"alpha={self.alpha!r} must be above 0 and at most 1 under the streaming rule")
         if self.momentum is not None and not (isinstance(self.momentum, Real) and 0 <= self.momentum <= 2):
-            raise UsageError(f"center_momentum={self.momentum!r} must be from 0 to 2, or 'auto'")
+            raise UsageError(f"center_momentum={self.momentum!r} must be from 0 to 2, 'adaptive' or 'auto'")
 
     def describe(self) -> dict[str, str]:
-        return {"rule": "streaming", "center_momentum": "auto" if self.momentum is None else f"{self.momentum:g}"}
+        """A job keeps the kind of step with which it began, so workers that leave it to the center may differ in it."""
+        momentum = "auto" if self.momentum is None else f"{self.momentum:g}"
+        return {"rule": "streaming", "center_momentum": momentum} | (ADAPTIVE if self.is_adaptive else {})
 
     def rates(self, workers: int) -> Rates:
         return Rates(self.alpha or 1.0, self.beta or 1.0, workers)
@@ -80,13 +93,26 @@ class StreamingCoupling(DelayedCoupling):
     synchronous_rates = asynchronous_rates = rates
 
 
-def alpha_for(delay: float) -> float:
-    """While a pull is on its way, the worker's own steps undo some of the same gap. A late, full pull overshoots."""
+def alpha_for(delay: float, lengthening: float = 0.0) -> float:
+    """While a pull is on its way, the worker's own steps undo some of the same gap. A late, full pull overshoots.
+
+    That is not so while the updates keep their direction, which an adaptive step shows by `lengthening` itself. A
+    worker that then stayed behind the center would drag it back.
+    """
     lateness = (delay - FULL_PULL_DELAY) / (HALF_PULL_DELAY - FULL_PULL_DELAY)
-    return 1 - (1 - DEFAULT_ALPHA) * min(1.0, max(0.0, lateness))
+    return 1 - (1 - DEFAULT_ALPHA) * min(1.0, max(0.0, lateness)) * max(0.0, 1 - lengthening)
 
 
-def lead_steps_for(period: float, step_seconds: float) -> float:
+def alpha_after_absence(alpha: float, absence: float) -> float:
+    """`absence` is the part of its last update's span of time in which the center went on without the worker.
+
+    What a pull leaves of the gap is in the next update. After a pause that gap is the others' progress, which the
+    update would undo.
+    """
+    return alpha + (1 - alpha) * absence
+
+
+def lead_steps_for(period: float, step_seconds: float, short_period: float) -> float:
     """For how many steps the center should follow one worker. A period under a second is not a slow link's doing.
 
     Early in a run the weights move far in a long period. Workers then learn different features, and their mean is
@@ -94,13 +120,14 @@ def lead_steps_for(period: float, step_seconds: float) -> float:
     """
     if period * step_seconds < SHORT_PERIOD_SECONDS:
         return 0.0
-    return period * min(MAX_LEAD_PERIODS, max(0.0, (period - SHORT_PERIOD_STEPS) / 4))
+    return period * min(MAX_LEAD_PERIODS, max(0.0, (period - short_period) / 4))
 
 
 class Effort:
     """What a worker tells the center about each of its updates: the steps in it, and its wish for a leader."""
 
-    def __init__(self, first_steps: Sequence[float]) -> None:
+    def __init__(self, first_steps: Sequence[float], is_adaptive: bool) -> None:
+        self._short_period = SHORT_ADAPTIVE_PERIOD_STEPS if is_adaptive else SHORT_PERIOD_STEPS
         self._steps = list(first_steps)
         """For each fragment, the steps in its last update that had any."""
         self.sent = 0
@@ -112,7 +139,8 @@ class Effort:
         if follows_link:
             # The last update is short, though the link is no faster.
             period = max(steps, self._steps[fragment] if turns >= 3 else 0)
-            self.lead_steps = lead_steps_for(period / STARTUP_SLOWNESS if turns < 2 else period, step_seconds)
+            settled = period / STARTUP_SLOWNESS if turns < 2 else period
+            self.lead_steps = lead_steps_for(settled, step_seconds, self._short_period)
         self.sent += 1
         self._steps[fragment] = steps or self._steps[fragment]
         return steps or LEFTOVER_WORK * self._steps[fragment]
@@ -122,16 +150,31 @@ class Effort:
         self._steps = [0.0] * len(self._steps)
 
 
-def shares_of(work: Tensor, lead_steps: Tensor, age: Tensor) -> Tensor:
+def shares_of(work: Tensor, lead_steps: Tensor, age: Tensor) -> tuple[Tensor, Tensor]:
     """Each worker's weight in the mean: its part of the work, once the run's `age` in steps is twice the lead steps.
 
-    Before that the first of the fastest workers weighs more, unless one of them has a link that needs no lead.
+    Before that the first of the fastest workers weighs more, unless one of them has a link that needs no lead. It also
+    returns the part of the mean that goes to that lead.
     """
     is_fast = (work >= NEARLY_AS_FAST * work.max()) & (work > 0)
     until = lead_steps.masked_fill(~is_fast, math.inf).min()
     lead = LEAD_SHARE * (2 - (age + 1) / until).clamp(0, 1)
     is_leader = is_fast & (is_fast.cumsum(0) == 1)
-    return torch.lerp(work / work.sum().clamp(min=torch.finfo(work.dtype).tiny), is_leader.to(work.dtype), lead)
+    return torch.lerp(_parts_of(work), is_leader.to(work.dtype), lead), lead
+
+
+def _parts_of(work: Tensor) -> Tensor:
+    return work / work.sum().clamp(min=torch.finfo(work.dtype).tiny)
+
+
+class Part(NamedTuple):
+    """A run of the center's values."""
+
+    center: Tensor
+    average: Tensor
+    """Its m."""
+    parameters: int
+    """So many of its first values are parameters. The rest are statistics, such as BatchNorm's."""
 
 
 @dataclass(frozen=True)
@@ -140,47 +183,73 @@ class Merge:
 
     shares: Tensor | Sequence[float]
     """w_i, for each of those workers."""
+    lead: Tensor
     momentum: Tensor
     decay: Tensor
     steps: Tensor
     """n, in the steps of the worker that takes the most."""
+    age: Tensor
     coverage: float = 1.0
     """Their part of a whole round. One worker's update does its share of the decay and of the momentum."""
+    lengthening: Lengthening | None = None
+    """It takes the momentum's place."""
 
     @classmethod
     def choose(cls, work: Tensor, lead_steps: Tensor, steps: Tensor, age: Tensor, given: float | None) -> "Merge":
-        """For a whole round, from each worker's `work`. `given` is the user's `center_momentum`.
+        """For a whole round, from each worker's `work`. `given` is the user's `center_momentum`, and None is "auto".
 
-        A mean keeps only sum w_i^2 of one worker's variance, and so bears a longer step; one worker gets no momentum.
-        A higher beta would lengthen the step too, but would overshoot where the loss is steep. An average lengthens
-        only what keeps its direction. Over a long period it averages little, so it gets no more weight than Nesterov's
-        would. It begins only after the first steps, in which a longer step can spoil a transformer for good.
+        A mean keeps only sum w_i^2 of one worker's variance, and so bears a longer step. Over a long period m averages
+        little, so it gets no more weight than Nesterov's momentum would.
         """
-        shares = shares_of(work, lead_steps, age)
+        shares, lead = shares_of(work, lead_steps, age)
         steps = steps.clamp(min=1)
         decay = (-steps / MOMENTUM_STEPS).exp()
         if given is not None:
-            return cls(shares, decay.new_full((), given), decay, steps)
+            return cls(shares, lead, decay.new_full((), given), decay, steps, age)
         momentum = torch.minimum(MAX_MOMENTUM * (1 - shares.square().sum()), decay / (1 - decay))
-        return cls(shares, momentum * (age / MOMENTUM_WARMUP - 1).clamp(0, 1), decay, steps)
+        return cls(shares, lead, momentum * (age / MOMENTUM_WARMUP - 1).clamp(0, 1), decay, steps, age)
 
-    def move(self, gaps: Iterable[Tensor], average: Tensor) -> Tensor:
-        """g + center_momentum n m, from each worker's s_i - c. It updates `average`, which is m.
+    def move(self, gaps: Iterable[Tensor], part: Part, beta: float) -> Tensor:
+        """What the center adds, times `beta`, from each worker's s_i - c. It updates m.
 
         m is per step, or the one long period after a pause would be repeated by each short period that follows it.
+        Statistics are averaged and never extrapolated, since a variance that overshot could fall below zero.
         """
-        weighted = (gap * share for gap, share in zip(gaps, self.shares, strict=True))
-        move = next(weighted)
-        for other in weighted:
-            move.add_(other)
-        average.mul_(1 - self.coverage * (1 - self.decay)).add_(move * ((1 - self.decay) / self.steps))
-        return move.add_(average * (self.momentum * self.steps * self.coverage))
+        lengthening = self.lengthening
+        center, average = part.center[: part.parameters], part.average[: part.parameters]
+        decay = lengthening.decay if lengthening else self.decay
+        average.mul_(1 - self.coverage * (1 - decay))
+        rate = (1 - decay) / self.steps
+        move = torch.zeros_like(part.average)
+        for index, (gap, share) in enumerate(zip(gaps, self.shares, strict=True)):
+            move.add_(gap * share)
+            if lengthening:
+                average.addcmul_(gap[: len(average)], rate * lengthening.surplus[index])
+        learnt = move[: len(average)]
+        if lengthening and len(average):
+            lengthening.add_(learnt, average, center, self.steps * self.coverage)
+        elif not lengthening:
+            average.add_(learnt * rate)
+            learnt.add_(average * (self.momentum * self.steps * self.coverage))
+        if beta > 1:
+            move[len(average) :].div_(beta)
+        return move
 
 
 def merge_round(work: Tensor, lead_steps: Tensor, ages: Tensor, is_training: Tensor, given: float | None) -> Merge:
     """From one number of each kind for each rank. The last rounds get no momentum: nothing would correct it."""
     merge = Merge.choose(work, lead_steps, work.max(), ages.max(), given)
     return replace(merge, momentum=(work * is_training).any() * merge.momentum)
+
+
+def lengthened(merge: Merge, work: Tensor, is_training: Tensor, samples: Tensor, gauge: Gauge, limit: float) -> Merge:
+    """A whole round's merge with an adaptive step. `samples` has a row of some values of each rank's gap."""
+    shares = torch.as_tensor(merge.shares)
+    gauge.observe((samples * shares[:, None]).sum(0), merge.steps, 1.0)
+    surplus = (1 - merge.lead) * (work >= 1) * (1 - _parts_of(work))
+    lengthening = Lengthening.choose(surplus, shares, work, merge.steps, merge.age, limit, gauge)
+    is_going_on = (work * is_training).any()
+    return replace(merge, lengthening=replace(lengthening, gain=is_going_on * lengthening.gain))
 
 
 class Mark(NamedTuple):
@@ -216,8 +285,8 @@ class History:
     lead_steps: float = 0.0
     """These two came with its last update."""
     share: float = 0.0
-    momentum: float = 0.0
-    """With these two its last update was merged."""
+    absence: float = 0.0
+    """Its last update's share, and the part of a full one that it lost by being late or by standing still."""
 
     def note_chunk(self, stop: int, now: float) -> None:
         if self.last_chunk:
@@ -273,6 +342,15 @@ class Work(Protocol):
     @property
     def momentum(self) -> float | None: ...
 
+    @property
+    def beta(self) -> float: ...
+
+    @property
+    def parameters(self) -> int | None: ...
+
+    @property
+    def frozen(self) -> int: ...
+
 
 class Arrivals:
     """A center's side of the rule, for a model of `size` values. It merges each chunk of an update as it arrives."""
@@ -285,24 +363,72 @@ class Arrivals:
         """In all updates so far. A part of the model counts in proportion."""
         self._age = 0
         """The most steps that any worker has taken."""
+        self._gauges: dict[int, Gauge] = {}
+        self._momenta: dict[int, float] = {}
+        """Both are by a chunk's offset."""
+        self.is_adaptive = False
+        """Whether the job's step is, where a worker leaves the momentum to the center."""
+
+    @property
+    def step_length(self) -> float | None:
+        """Of the center's last moves, as a multiple of the workers' mean update."""
+        return 1 + statistics.fmean(self._momenta.values()) if self._momenta else None
 
     def history_from(self, now: float) -> History:
         """For a worker that joins."""
         return History(Mark(now, self._rows))
 
     def move(
-        self, worker: Worker, everyone: Sequence[Worker], work: Work, offset: int, gap: Tensor, now: float
+        self,
+        worker: Worker,
+        everyone: Sequence[Worker],
+        work: Work,
+        offset: int,
+        gap: Tensor,
+        center: Tensor,
+        now: float,
     ) -> Tensor:
-        """What the center adds at `offset`, times beta."""
+        """What the `center`, which is the chunk at `offset`, adds, times beta."""
         span = slice(offset, offset + len(gap))
         if self._average is None:
             self._average = gap.new_zeros(self._size)
-        return self.weigh(worker, everyone, work, span, now).move([gap], self._average[span])
+        parameters = self._size if work.parameters is None else work.parameters
+        part = Part(center, self._average[span], max(0, parameters - offset))
+        merge, team = self.weigh(worker, everyone, work, span, now)
+        if self.is_adaptive and work.momentum is None and part.parameters:
+            limit = speed_limit(parameters, work.frozen)
+            merge = self._lengthened(merge, worker, team, offset, gap[: part.parameters], limit)
+        move = merge.move([gap], part, work.beta)
+        # The last round asks for no momentum, and says nothing of the job's.
+        if part.parameters and (work.momentum != 0 or offset not in self._momenta):
+            self._momenta[offset] = float(merge.lengthening.gauge.momentum if merge.lengthening else merge.momentum)
+        return move
 
-    def weigh(self, worker: Worker, everyone: Sequence[Worker], work: Work, span: slice, now: float) -> Merge:
+    def _lengthened(
+        self, merge: Merge, worker: Worker, team: Sequence[Worker], offset: int, gap: Tensor, limit: float
+    ) -> Merge:
+        """In the sum, steps on smaller batches than the fastest worker's count for that much less."""
+        sample = gap[:: sample_stride(len(gap))] * merge.coverage
+        gauge = self._gauges.get(offset)
+        if gauge is None or len(gauge.state) != Gauge.size_for(len(sample)):
+            gauge = self._gauges[offset] = Gauge(gap.new_zeros(Gauge.size_for(len(sample))))
+        gauge.observe(sample, merge.steps, merge.coverage)
+        batch = max(team, key=lambda other: other.speed).rows_per_step
+        trust = torch.tensor([other.history.trust() for other in team])
+        shares = _parts_of(trust * torch.tensor([_ratio(other.speed, worker.speed) for other in team]))
+        counts = trust * torch.tensor([min(1.0, other.rows_per_step / batch) for other in team])
+        surplus = (1 - merge.lead) * (counts - shares).clamp(min=0)
+        speeds = torch.tensor([_ratio(other.steps_per_second, worker.steps_per_second) for other in team])
+        whole = Lengthening.choose(surplus, shares, speeds, merge.steps, merge.age, limit, gauge)
+        own = surplus[team.index(worker)] * (1 - worker.history.absence)
+        return replace(merge, lengthening=replace(whole, surplus=own[None]))
+
+    def weigh(
+        self, worker: Worker, everyone: Sequence[Worker], work: Work, span: slice, now: float
+    ) -> tuple[Merge, list[Worker]]:
         """Shares go by the workers' speeds, because the others' updates for the same span of time are yet to come.
 
-        Only those who trained in that span count, so a dead or idle worker soon holds nobody back.
+        Only those who trained in that span count, so a dead or idle one soon holds nobody back. It returns them too.
         """
         history = worker.history
         is_first = span.start not in history.merged
@@ -331,13 +457,13 @@ class Arrivals:
             torch.tensor(self._age),
             work.momentum,
         )
-        share = float(whole.shares[training.index(worker)])
+        share = full = float(whole.shares[training.index(worker)])
         if len(training) > 1 or not work.steps:  # a worker that stood still while others went on has done less
             expected = (self._rows - since.rows) / sum(speeds)
             share *= min(1.0, SLACK * rows / max(expected, 1e-9))
         history.share = _claim(share, worker, everyone, span.start, since.time, now)
-        history.momentum = float(whole.momentum)
-        return replace(whole, shares=[history.share], coverage=history.share)
+        history.absence = 1 - history.share / full if full else 0.0
+        return replace(whole, shares=[history.share], coverage=history.share), training
 
 
 def _claim(share: float, worker: Worker, everyone: Sequence[Worker], offset: int, since: float, now: float) -> float:

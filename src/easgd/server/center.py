@@ -11,6 +11,7 @@ import torch
 from easgd.core.manifest import split
 from easgd.protocol import messages as m
 from easgd.rules.pacing import MAX_HOLD_SECONDS, awaits_others
+from easgd.rules.streaming import ADAPTIVE
 from easgd.server import admission, steering
 from easgd.server.frozen import FrozenCenter
 from easgd.server.job import Job, Records
@@ -290,7 +291,8 @@ class Center:
             is_step=answer.is_step,
             held=round(weights.downloads.release(member, now), 3),
             share=round(member.history.share, 3),
-            momentum=round(member.history.momentum, 3),
+            absence=round(member.history.absence, 2),
+            momentum=round((weights.arrivals.step_length or 1) - 1, 2),
         )
         return m.encode(header, answer.payload)
 
@@ -306,6 +308,8 @@ class Center:
         return m.encode(msgspec.structs.replace(header, generation=generation), payload)
 
     def _push(self, member: Member, push: m.Push, payload: m.Buffer, now: float) -> m.Reply:
+        assert self._identity
+        self.weights.arrivals.is_adaptive = ADAPTIVE.items() <= self._identity.rule.items()
         try:
             is_new = self.weights.push(member, list(self.members), push, payload, now)
         except NotFiniteError:

@@ -111,7 +111,7 @@ class Member:
 
     @property
     def rows_per_step(self) -> int:
-        return self.report.rows_per_step
+        return self.report.rows_in_a_step
 
     @property
     def speed(self) -> float:

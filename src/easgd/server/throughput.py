@@ -10,7 +10,7 @@ WINDOW_SECONDS = 60.0
 class Throughput:
     def __init__(self) -> None:
         self.rows = 0
-        """Since this center started. A loop with no sampler counts a step as one row."""
+        """Since this center started. A loop with no sampler counts a step as one row for each rank."""
         self.period: float | None = None
         """Seconds between its last two exchanges."""
         self._exchanged_at: float | None = None
@@ -26,7 +26,7 @@ class Throughput:
             self._steps = 0 if session == 1 else report.steps
             self._exchanged_at = None
             self._marks.clear()
-        self.rows += max(0, report.steps - self._steps) * report.rows_per_step
+        self.rows += max(0, report.steps - self._steps) * report.rows_in_a_step
         self._steps = report.steps
         if not report.steps:  # joining is not part of its pace
             self._marks.clear()

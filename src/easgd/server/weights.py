@@ -69,7 +69,7 @@ class Weights:
         move = _decode(payload, self.values[span], push.wire)
         rate = push.rate
         if push.work:
-            move = self.arrivals.move(member, everyone, push.work, span.start, move, now)
+            move = self.arrivals.move(member, everyone, push.work, span.start, move, self.values[span], now)
             rate = push.work.beta
         for frozen in self._frozen:
             kept = frozen.read(span)

@@ -27,4 +27,5 @@ ADDED_CONFIGS = ["experiment/gpt.yaml", "experiment/lora.yaml", "size/1m.yaml", 
 EARLIER_DEFAULTS: list[dict[str, dict[str, Any]]] = [
     {f"experiment/{name}.yaml": {"easgd.rule": "delayed"} for name in ("cifar", "lm")}
     | {"experiment/gpt.yaml": {"easgd.rule": "delayed", "easgd.wire": "int8", "easgd.tau": 8}},
+    {"config.yaml": {"easgd.center_momentum": "${unless_streaming:0.0}"}},
 ]

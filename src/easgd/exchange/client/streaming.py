@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 
 from easgd.core.codec import Codec
 from easgd.core.fragments import Fragment
 from easgd.core.wire import BITS, Wire
-from easgd.exchange.base import ExchangeContext, Update
+from easgd.exchange.base import ExchangeContext, Round, Update
 from easgd.exchange.client.center_copy import MirroredCopy
 from easgd.exchange.client.driver import Driver
 from easgd.exchange.client.exchange import ServerExchange
@@ -44,6 +45,11 @@ class StreamingServerExchange(ServerExchange):
             self._traffic[fragment.index].fetch = None
             return self.is_back(fragment)
         return True
+
+    def collect(self, fragment: Fragment, *, last: bool = False) -> Round | None:
+        collected = super().collect(fragment, last=last)
+        fetched = self._tracks[fragment].fetched
+        return replace(collected, absence=fetched.last_reply.absence) if collected and fetched else collected
 
     def held_seconds(self, fragment: Fragment) -> float:
         delivery = self._start_fetch(fragment).result()
@@ -98,7 +104,8 @@ class StreamingServerExchange(ServerExchange):
     def _weight(self, update: Update, rates: Rates) -> tuple[float, m.Work]:
         """The last round gets no momentum, since nothing would correct an overshoot."""
         momentum = 0.0 if self._is_last_round else self._context.streaming_coupling.momentum
-        return 1.0, m.Work(update.work, rates.beta, momentum, self._context.state.step, update.lead_steps)
+        sizes = self._context.layout.parameter_size, self._context.layout.frozen_size
+        return 1.0, m.Work(update.work, rates.beta, momentum, self._context.state.step, update.lead_steps, *sizes)
 
     def _fetch_last(self) -> None:
         self._fetch(self._context.fragments, patiently=True, exact=self._is_last_exact)

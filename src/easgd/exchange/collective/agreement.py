@@ -108,7 +108,12 @@ def share_center(ranks: RankGroup, context: ExchangeContext, center: Tensor) -> 
         return False
     layout, state, follows_link = context.layout, context.state, context.options.follows_link
     own = (
-        {"step": state.step, "pace": asdict(state.pace), "exchanges": state.health.exchanges}
+        {
+            "step": state.step,
+            "pace": asdict(state.pace),
+            "exchanges": state.health.exchanges,
+            "may_adapt": state.may_adapt,
+        }
         if state.center is not None
         else None
     )
@@ -132,6 +137,8 @@ def share_center(ranks: RankGroup, context: ExchangeContext, center: Tensor) -> 
         ranks.broadcast_(center, source)
     if loaded and not own:
         state.step, state.pace = states[source]["step"], Pace(**states[source]["pace"])
+    state.may_adapt = all(states[rank]["may_adapt"] for rank in loaded)
+    context.follow_loaded_state()
     if ranks.rank in behind:
         state.health.exchanges = states[source]["exchanges"]
     return bool(loaded) and (not own or ranks.rank in behind)

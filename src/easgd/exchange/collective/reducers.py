@@ -14,13 +14,14 @@ from easgd.core.codec import BLOCK, Codec
 from easgd.core.fragments import tiles
 from easgd.exchange.collective.group import RankGroup
 from easgd.rules.elastic import move_center_
-from easgd.rules.streaming import Merge, StreamingCoupling, merge_round
+from easgd.rules.step_length import SAMPLE_VALUES, Gauge
+from easgd.rules.streaming import Merge, Part, StreamingCoupling, lengthened, merge_round
 
 NOTES = 4
 # What each rank tells the others with its gap. The streaming rule has other uses for the last two, and more.
 DISTANCE, IS_TRAINING, STEP_SECONDS, TRANSFER_SECONDS = range(NOTES)
-STREAMING_NOTES = 7
-WORK, WISH, AGE, LEAD_STEPS, IS_WAITING = range(STEP_SECONDS, STREAMING_NOTES)
+STREAMING_NOTES = 8
+WORK, WISH, AGE, LEAD_STEPS, IS_WAITING, MOMENTUM = range(STEP_SECONDS, STREAMING_NOTES)
 
 
 class Reducer(Protocol):
@@ -103,6 +104,17 @@ class Shard(NamedTuple):
     remainder: Tensor
     average: Tensor
     """Of the center's recent moves."""
+    parameters: int
+    """So many of its first values are parameters, and the rest get no momentum."""
+    gauge: Tensor | None
+    """The state of its `Gauge`, if the step is adaptive."""
+    speed_limit: float
+
+
+def sampled_blocks(values: int) -> range:
+    """Of a shard with that many parameters. Whole blocks can be decoded without the rest."""
+    blocks = -(-values // BLOCK)
+    return range(0, blocks, max(1, -(-blocks * BLOCK // SAMPLE_VALUES)))
 
 
 class WeightedReducer(EncodedReducer):
@@ -112,31 +124,57 @@ class WeightedReducer(EncodedReducer):
         self, ranks: RankGroup, center: Tensor, coupling: StreamingCoupling, tile: int, codec: Codec, shard: Shard
     ) -> None:
         super().__init__(ranks, center, 1.0, tile, codec, shard.remainder)
-        self._coupling, self._average = coupling, shard.average
+        self._coupling = coupling
+        self._shard = shard
         self.bytes_sent = 2 * (ranks.size - 1) * (self._shard_bytes + 4 * STREAMING_NOTES)
 
     def move_center(self, buffer: Tensor, own_notes: Tensor) -> Tensor:
         ranks, size = self._ranks, self._shard_bytes
         buffer[self.data_size :].zero_()
+        shard = self._shard
+        gauge = None if shard.gauge is None else Gauge(shard.gauge.to(buffer.device, non_blocking=True))
+        if gauge:
+            own_notes[MOMENTUM].copy_(gauge.momentum)
         notes = own_notes.float().view(torch.uint8).expand(ranks.size, -1)
         rows = ranks.all_to_all(torch.cat([buffer.view(ranks.size, -1), notes], 1), "exchanging")
         notes = rows[:, size:].contiguous().view(torch.float32)
         merge = merge_of(notes, self._coupling)
+        if gauge:
+            samples = self._samples(rows[:, :size]).to(gauge.state.dtype)
+            merge = lengthened(merge, _work(notes), notes[:, IS_TRAINING], samples, gauge, shard.speed_limit)
         total = self._remainder.to(buffer.device, copy=True, non_blocking=True)
-        for span, average in _updating(self._average, buffer.device, self._tile):
+        beta = self._coupling.beta or 1.0
+        own = self._center[ranks.rank * len(total) :][: shard.parameters]
+        for span, average in _updating(shard.average, buffer.device, self._tile):
             scratch = torch.empty_like(average)
             gaps = (self._codec.decode(self._codec.part(row, span), scratch) for row in rows)
-            total[span].add_(merge.move(gaps, average), alpha=self._coupling.beta or 1.0)
+            center = own[span].to(buffer.device, non_blocking=True) if gauge else own[span]
+            total[span].add_(
+                merge.move(gaps, Part(center, average, max(0, shard.parameters - span.start)), beta), alpha=beta
+            )
+        if gauge and shard.gauge is not None and gauge.state is not shard.gauge:
+            shard.gauge.copy_(gauge.state, non_blocking=True)
         # Gloo's all-gather goes round a ring, and pays the link's latency once for each rank.
         self._share_sum(total, notes[0], lambda row, doing: ranks.all_to_all(row.repeat(ranks.size, 1), doing))
         return notes
 
+    def _samples(self, rows: Tensor) -> Tensor:
+        blocks = sampled_blocks(self._shard.parameters)
+        picked = rows.unflatten(1, (-1, self._codec.bytes_for(BLOCK)))[:, : blocks.stop : blocks.step]
+        values = torch.empty(len(rows) * len(blocks) * BLOCK, device=rows.device)
+        samples = self._codec.decode(picked.contiguous().view(-1), values).view(len(rows), -1)
+        samples[:, samples.shape[1] - max(0, (blocks[-1] + 1) * BLOCK - self._shard.parameters) :].zero_()
+        return samples
+
 
 def merge_of(notes: Tensor, coupling: StreamingCoupling) -> Merge:
-    """A rank whose update was dropped has done no work."""
+    return merge_round(_work(notes), notes[:, LEAD_STEPS], notes[:, AGE], notes[:, IS_TRAINING], coupling.momentum)
+
+
+def _work(notes: Tensor) -> Tensor:
+    """A rank whose update was dropped has done none."""
     distances = notes[:, DISTANCE]
-    work = notes[:, WORK] * (distances.isfinite() & (distances >= 0))
-    return merge_round(work, notes[:, LEAD_STEPS], notes[:, AGE], notes[:, IS_TRAINING], coupling.momentum)
+    return notes[:, WORK] * (distances.isfinite() & (distances >= 0))
 
 
 def _updating(flat: Tensor, device: torch.device, tile: int) -> Iterator[tuple[slice, Tensor]]:

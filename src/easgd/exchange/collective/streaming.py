@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from torch import Tensor
 
-from easgd.core.codec import Codec
+from easgd.core.codec import BLOCK, Codec
 from easgd.core.fragments import Fragment
 from easgd.core.wire import BITS, Wire
 from easgd.exchange.base import Update
@@ -19,6 +19,7 @@ from easgd.exchange.collective.reducers import (
     IS_TRAINING,
     IS_WAITING,
     LEAD_STEPS,
+    MOMENTUM,
     STREAMING_NOTES,
     WISH,
     WORK,
@@ -26,8 +27,11 @@ from easgd.exchange.collective.reducers import (
     Shard,
     WeightedReducer,
     merge_of,
+    sampled_blocks,
 )
+from easgd.exchange.state import GAUGE
 from easgd.rules.pacing import WIRES
+from easgd.rules.step_length import Gauge, speed_limit
 from easgd.util.clock import Timer
 from easgd.util.errors import ExchangeError
 
@@ -48,11 +52,25 @@ class StreamingAllReduce(AllReduceExchange):
     def _build_reducers(self) -> list[Reducer]:
         state, codec = self._context.state, self._context.options.codec
         saved, state.remainders = state.remainders, {}
-        self._shards = list(map(Shard, self._remainders(saved), self._remainders(saved, "averages")))
+        sums = zip(self._fragments, self._remainders(saved), self._remainders(saved, "averages"), strict=True)
+        self._shards = [self._shard(fragment, remainder, average, saved) for fragment, remainder, average in sums]
         self._ending: set[Fragment] = set()
         self._since_sending: dict[Fragment, Timer] = {}
         first = codec.wire if codec else WIRES[0 if self._ranks.size > 1 else -1]
         return [self._reducer(fragment, first) for fragment in self._fragments]
+
+    def _shard(self, fragment: Fragment, remainder: Tensor, average: Tensor, saved: dict[str, Tensor]) -> Shard:
+        context, ranks, layout = self._context, self._ranks, self._context.layout
+        start = fragment.own.start + ranks.rank * len(average)
+        parameters = max(0, min(start + len(average), fragment.own.stop, layout.parameter_size) - start)
+        gauge = None
+        if context.streaming_coupling.is_adaptive and parameters and ranks.size > 1:
+            key = f"{GAUGE} of {parameters} values from {start}"
+            gauge = context.empty(Gauge.size_for(BLOCK * len(sampled_blocks(parameters))), average.device)
+            context.state.remainders[key] = gauge.copy_(saved[key]) if key in saved else gauge.zero_()
+        elif fragment.own.stop <= layout.parameter_size:
+            parameters = len(average)  # the padding bears on a block's encoding, and has always had momentum
+        return Shard(remainder, average, parameters, gauge, speed_limit(layout.parameter_size, layout.frozen_size))
 
     def _reducer(self, fragment: Fragment, wire: Wire) -> Reducer:
         center, shard = self._center[fragment.kept], self._shards[fragment.index]
@@ -99,6 +117,7 @@ class StreamingAllReduce(AllReduceExchange):
             WISH: BITS[self.wish],
             AGE: self._context.state.step,
             LEAD_STEPS: update.lead_steps,
+            MOMENTUM: 0.0,
             IS_WAITING: self.is_waiting or self._is_finishing,
         }
 
@@ -112,7 +131,8 @@ class StreamingAllReduce(AllReduceExchange):
         else:
             merge = merge_of(notes, self._context.streaming_coupling)
             self.share = float(merge.shares[self._ranks.rank])
-            self.momentum = float(merge.momentum)
+            is_adaptive = self._context.streaming_coupling.is_adaptive
+            self.momentum = float(notes[:, MOMENTUM].mean() if is_adaptive else merge.momentum)
         self._reducers[fragment.index] = self._reducer(fragment, _WIRE_OF[bits])
 
     def _settle(self) -> None:
