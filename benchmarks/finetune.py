@@ -1,145 +1,189 @@
-"""`examples/with_trainer.py` on two slow-linked hosts, one killed midway, against one machine for as long."""
+"""One `Trainer` script on real pretrained models: two equal machines that share its job, against one machine.
+
+Each step's passes are padded to a fixed time, so that the figures do not move with the processor's speed. Run it again
+to go on where it stopped.
+"""
 
 import argparse
+import csv
 import json
 import os
+import random
+import re
 import secrets
 import shutil
 import sys
 import time
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import snapshot_download
-from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
+from peft import LoraConfig, get_peft_model
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    DataCollatorForSeq2Seq,
+    DataCollatorWithPadding,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
 
-from benchmarks.lab import HUB, REPOSITORY, Lab, isolate, keep_figures, wait_until
+from benchmarks.lab import HUB, REPOSITORY, RESULTS, Lab, isolate, keep_figures, wait_until
+from benchmarks.quality.report import length_to_reach
 from easgd.hf import ElasticTrainer
-from examples.with_trainer import MODEL, ingredients
 
-CENTER, MEGABITS = f"{HUB}:29600", 20
-BATCH_SIZES, JOB_STEPS, RATE, WARMUP = (8, 4), 200, 1e-3, 0.05
+CENTER = f"{HUB}:29600"
+MEGABITS = 20
+MAX_WORDS = 12
+"""Longer messages are left out, so that one CPU core can take a step in under a second."""
 PATIENCE = 3600
-BUSY = "import torch\nwhile True: torch.ones(256, 576) @ torch.ones(576, 1536)"
 
 
-class Clock(TrainerCallback):
-    """Logs each step's end, the job's progress and the step's passes' time. With `seconds`, it ends training then."""
+@dataclass(frozen=True)
+class FineTune:
+    model: str
+    rate: float
+    batch_size: int
+    steps: int
+    held_out_rows: int
+    step_seconds: float
 
-    def __init__(self, log: Path, seconds: float, rows: int) -> None:
-        self._log, self._seconds, self.began = log, seconds, time.monotonic()
-        self._steps_per_epoch = rows / BATCH_SIZES[0]
 
-    def rate_factor(self, _: int) -> float:
-        """`Trainer`'s own warm-up and linear decay, by the clock."""
-        progress = (time.monotonic() - self.began) / self._seconds
-        return max(0.0, min(progress / WARMUP, (1 - progress) / (1 - WARMUP)))
+FINE_TUNES = {
+    "encoder": FineTune("sentence-transformers/all-MiniLM-L6-v2", 5e-4, 8, 600, 1000, 0.15),
+    "decoder": FineTune("distilbert/distilgpt2", 2e-4, 4, 300, 200, 0.6),
+}
+
+
+def ingredients(name: str, data: Path) -> dict[str, Any]:
+    """LoRA on Banking77. The encoder learns the topic with a new head, and the decoder learns to write it."""
+    tune = FINE_TUNES[name]
+    tokenizer = AutoTokenizer.from_pretrained(tune.model)
+    splits = []
+    for split in ("train", "test"):
+        with (data / f"{split}.csv").open(encoding="utf-8", newline="") as file:
+            splits.append([row for row in csv.DictReader(file) if len(row["text"].split()) <= MAX_WORDS])
+        random.Random(0).shuffle(splits[-1])
+    topics = sorted({row["category"] for row in splits[0]})
+
+    def encode(row: dict[str, str]) -> dict[str, Any]:
+        if name == "encoder":
+            return {"input_ids": tokenizer(row["text"])["input_ids"], "labels": topics.index(row["category"])}
+        prompt = tokenizer(f"{row['text'].strip()}\nTopic:")["input_ids"]
+        answer = tokenizer(f" {row['category'].replace('_', ' ')}{tokenizer.eos_token}")["input_ids"]
+        return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+
+    if name == "encoder":
+        base = AutoModelForSequenceClassification.from_pretrained(tune.model, num_labels=len(topics))
+        collator = DataCollatorWithPadding(tokenizer)
+    else:
+        tokenizer.pad_token = tokenizer.eos_token
+        base = AutoModelForCausalLM.from_pretrained(tune.model)
+        collator = DataCollatorForSeq2Seq(tokenizer)
+    task = "SEQ_CLS" if name == "encoder" else "CAUSAL_LM"
+    return {
+        "model": get_peft_model(base, LoraConfig(task_type=task, r=8, lora_alpha=16, target_modules="all-linear")),
+        "data_collator": collator,
+        "train_dataset": [encode(row) for row in splits[0]],
+        "eval_dataset": [encode(row) for row in splits[1][: tune.held_out_rows]],
+    }
+
+
+class Padding(TrainerCallback):
+    """Makes a step's passes last `seconds`. The optimizer's step and the exchanges come on top."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._debt = 0.0
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._step_began = time.monotonic()
+        self._ends_at = time.monotonic() + self._seconds - self._debt
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._passes = time.monotonic() - self._step_began
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        done = state.epoch * self._steps_per_epoch / JOB_STEPS
-        with self._log.open("a") as file:
-            print(json.dumps([elapsed := time.monotonic() - self.began, done, self._passes]), file=file)
-        control.should_training_stop |= 0 < self._seconds < elapsed
+        time.sleep(max(0.0, self._ends_at - time.monotonic()))
+        self._debt = time.monotonic() - self._ends_at  # what a long batch adds to one step comes off the next
 
 
-def machine(data: Path, folder: Path, batch_size: int, seed: int, seconds: float) -> None:
-    """With `seconds`, it trains alone for that long."""
+def machine(name: str, data: Path, folder: Path, seed: int, steps: int, server: str | None) -> dict[str, Any]:
+    """With a `server` it waits for the other machine. Without one it needs no padding, since only its steps count."""
     set_seed(seed)
-    parts = ingredients(data)
-    clock = Clock(folder.with_suffix(".steps"), seconds, len(parts["train_dataset"]))
-    budget = {"max_steps": 10**6 if seconds else JOB_STEPS, "learning_rate": RATE, "warmup_steps": WARMUP}
+    tune = FINE_TUNES[name]
+    budget = {"max_steps": steps, "learning_rate": tune.rate, "warmup_steps": 0.05}
     args = TrainingArguments(
-        folder, per_device_train_batch_size=batch_size, seed=seed, save_strategy="no", use_cpu=True, **budget
+        folder, per_device_train_batch_size=tune.batch_size, seed=seed, save_strategy="no", use_cpu=True, **budget
     )
-    if seconds:
-        trainer = Trainer(args=args, callbacks=[clock], **parts)
-        trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.create_optimizer(), clock.rate_factor)
+    parts = ingredients(name, data)
+    if server:
+        trainer = ElasticTrainer(args=args, callbacks=[Padding(tune.step_seconds)], elastic={"server": server}, **parts)
+        folder.with_suffix(".ready").touch()
+        wait_until((folder.parent / "go").exists, "the start", PATIENCE)
     else:
-        trainer = ElasticTrainer(args=args, callbacks=[clock], elastic={"server": CENTER}, **parts)
-    folder.with_suffix(".ready").touch()
-    wait_until(folder.with_suffix(".go").exists, "the start", PATIENCE)
-    clock.began = time.monotonic()
+        trainer = Trainer(args=args, **parts)
+    began = time.monotonic()
     trainer.train()
-    figures = {"seconds": round(time.monotonic() - clock.began, 1), "steps": trainer.state.global_step}
+    figures = {"seconds": round(time.monotonic() - began, 1), "steps": trainer.state.global_step} if server else {}
     figures["held_out_loss"] = round(trainer.evaluate()["eval_loss"], 4)
     folder.with_suffix(".json").write_text(json.dumps(figures))
+    return figures
 
 
-def steps_of(folder: Path) -> list[list[float]]:
-    log = folder.with_suffix(".steps")
-    return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
+def together(name: str, data: Path, folder: Path, seed: int) -> dict[str, Any]:
+    """The time is the whole of `train()`, with the joining, the last exchange and the export."""
+    shutil.rmtree(folder, ignore_errors=True)
+    with Lab(folder) as lab:
+        processes = [lab.python("center", "easgd.center", "--listen", CENTER, "--dir", folder / "center")]
+        machines = [folder / "first", folder / "second"]
+        arguments = f"{name!r}, *map(Path, sys.argv[1:]), {seed}, {FINE_TUNES[name].steps}, {CENTER!r}"
+        for own in machines:
+            call = f"from benchmarks.finetune import *; machine({arguments})"
+            processes.append(lab.start(own.name, *lab.host(MEGABITS).prefix, sys.executable, "-c", call, data, own))
+        wait_until(lambda: all(own.with_suffix(".ready").exists() for own in machines), "the machines to load", 600)
+        (folder / "go").touch()
+        if any(process.wait(PATIENCE) for process in reversed(processes)):
+            raise SystemExit(f"the job failed; see {folder}")
+    slower = max((json.loads(own.with_suffix(".json").read_bytes()) for own in machines), key=lambda f: f["seconds"])
+    return slower | {"summary": json.loads((folder / "center" / "summary.json").read_bytes())}
 
 
-def step_rate(folder: Path, until: float) -> float:
-    times = [elapsed for elapsed, *_ in steps_of(folder) if elapsed <= until]
-    return (len(times) - 1) / (times[-1] - times[0])
-
-
-def share_in_passes(folder: Path) -> float:
-    """Of the time, in forward and backward passes. Unlike a step rate, it does not move with the processor's speed."""
-    first, *rest = steps_of(folder)
-    return sum(passes for *_, passes in rest) / (rest[-1][0] - first[0])
-
-
-def start(lab: Lab, data: Path, seed: int, seconds: float) -> tuple[list[Path], list[Any]]:
-    """Once both have loaded the model. The first joins first, and so sets the job."""
-    folders, processes = [lab.folder / f"batch-{size}" for size in BATCH_SIZES], []
-    for folder, size in zip(folders, BATCH_SIZES, strict=True):
-        call = f"from benchmarks.finetune import *; machine(*map(Path, sys.argv[1:]), {size}, {seed}, {seconds})"
-        processes.append(lab.start(folder.name, *lab.host(MEGABITS).prefix, sys.executable, "-c", call, data, folder))
-    wait_until(lambda: all(folder.with_suffix(".ready").exists() for folder in folders), "the machines to load", 600)
-    for folder in folders:
-        folder.with_suffix(".go").touch()
-        wait_until(lambda: seconds or (lab.folder / "center" / "config.yaml").exists(), "the job")
-    return folders, processes
-
-
-def measure(data: Path, folder: Path, seed: int) -> dict[str, Any]:
-    with Lab(folder / "together") as lab:
-        center = lab.python("center", "easgd.center", "--listen", CENTER, "--dir", lab.folder / "center")
-        together, (survivor, victim) = start(lab, data, seed, 0)
-        wait_until(lambda: any(done >= 0.5 for _, done, _ in steps_of(together[0])), "half of the job", PATIENCE)
-        victim.kill()
-        # The survivor must not gain from an idle neighbour, which the machines that train alone do not have.
-        lab.start("neighbour", sys.executable, "-c", BUSY)
-        killed_at = steps_of(together[1])[-1][0]
-        if survivor.wait(PATIENCE) or center.wait(PATIENCE):
-            raise SystemExit(f"the job failed; see {lab.folder}")
-    ours = json.loads(together[0].with_suffix(".json").read_bytes())
-    summary = json.loads((lab.folder / "center" / "summary.json").read_bytes())
-    with Lab(folder / "alone") as lab:
-        alone, processes = start(lab, data, seed, ours["seconds"])
-        if any(process.wait(PATIENCE) for process in processes):
-            raise SystemExit(f"a machine failed; see {lab.folder}")
-    rates = (step_rate(a, killed_at) / step_rate(b, killed_at) for a, b in zip(together, alone, strict=True))
-    both = together + alone
-    return {
-        "together": ours | {"killed_after_seconds": round(killed_at, 1), "summary": summary},
-        "alone": {path.name: json.loads(path.with_suffix(".json").read_bytes()) for path in alone},
-        "step_rate_against_alone": {path.name: round(rate, 3) for path, rate in zip(alone, rates, strict=True)},
-        "share_in_passes": {f"{path.parent.name}/{path.name}": round(share_in_passes(path), 4) for path in both},
-    }
+def measure(name: str, data: Path, seed: int, only: str) -> None:
+    tune = FINE_TUNES[name]
+    folder = REPOSITORY / "outputs" / "finetune" / name
+    key = f"{name}, seed {seed}"
+    path = RESULTS / "finetune.json"
+    kept = json.loads(path.read_bytes()) if path.exists() else {}
+    figures = kept.get(key, asdict(tune) | {"megabits": MEGABITS, "alone": {}})
+    for steps in (tune.steps // 2, tune.steps):
+        if str(steps) not in figures["alone"] and re.search(only, f"{name}/alone"):
+            figures["alone"][str(steps)] = machine(name, data, folder / "alone", seed, steps, None)["held_out_loss"]
+            keep_figures("finetune", {key: figures})
+    if "together" not in figures and re.search(only, f"{name}/together"):
+        figures["together"] = together(name, data, folder / "together", seed)
+    if "together" in figures and len(figures["alone"]) > 1:
+        curve = {int(steps): loss for steps, loss in figures["alone"].items()}
+        steps = length_to_reach(figures["together"]["held_out_loss"], curve)
+        figures["steps_alone_to_match"] = round(steps)
+        figures["speed_up"] = round(steps * tune.step_seconds / figures["together"]["seconds"], 2)
+    keep_figures("finetune", {key: figures})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("benchmarks.finetune", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds the public data sets")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--only", default="", metavar="PATTERN", help="such as encoder, or decoder/together")
     arguments = parser.parse_args()
     if "HF_HUB_OFFLINE" not in os.environ:  # the hosts reach only each other
-        snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
-        os.environ |= {"HF_HUB_OFFLINE": "1", "EASGD_TOKEN": secrets.token_urlsafe()}
+        for tune in FINE_TUNES.values():
+            files = ["*.json", "*.txt", "model.safetensors"]
+            snapshot_download(tune.model, allow_patterns=files, ignore_patterns="*/*")
+        os.environ |= {"HF_HUB_OFFLINE": "1", "EASGD_TOKEN": secrets.token_urlsafe(), "OMP_NUM_THREADS": "1"}
     isolate("benchmarks.finetune")
-    shutil.rmtree(folder := REPOSITORY / "outputs" / "finetune", ignore_errors=True)
-    figures = measure(arguments.data.resolve() / "banking77", folder, arguments.seed)
-    keep_figures("finetune", {f"seed {arguments.seed}": {"model": MODEL, "megabits": MEGABITS} | figures})
+    for name in FINE_TUNES:
+        measure(name, arguments.data.resolve() / "banking77", arguments.seed, arguments.only)
 
 
 if __name__ == "__main__":

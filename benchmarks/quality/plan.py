@@ -126,11 +126,18 @@ ROWS = [*TIMED, *SIMULATED, *COMPARED]
 
 
 def lengths_alone(job: str) -> dict[float, tuple[int, ...]]:
-    """One machine's runs, as multiples of the job's time, and their seeds. They span the rows' losses."""
-    seeds = max((row.seeds for row in ROWS if row.job == job), key=len)
-    extra = {"full": (8, 16), "muon": (0.125, 0.25, 0.5)}.get(job, ())
-    lengths = (1, 2, 3, 4) if job in FINE_TUNES else (1, 2, 3)
-    return dict.fromkeys(lengths, seeds) | dict.fromkeys(extra, SEEDS[:1] if job == "full" else seeds)
+    """One machine's runs, as multiples of the job's time, and their seeds. They span the rows' losses.
+
+    Fine-tunes all start from the same weights, so that the seed changes only the order of the rows.
+    """
+    first = SEEDS[:1]
+    return {
+        "full": dict.fromkeys((1, 2, 4, 8), first),
+        "lora": dict.fromkeys((1, 2, 4), first),
+        "adamw": dict.fromkeys((1, 2), SEEDS),
+        "muon": dict.fromkeys((0.125, 0.25, 0.5, 3), first) | dict.fromkeys((1, 1.5, 2), SEEDS),
+        "long": dict.fromkeys((1, 2.5), first),
+    }.get(job, dict.fromkeys((1, 2, 3), first))
 
 
 class Trainee(Worker):

@@ -84,7 +84,10 @@ def _plot(runs: Runs, path: Path) -> None:
         alone = "The fastest machine alone: a whole run of each length"
         axes.plot([length * seconds for length in curve], list(curve.values()), "o-", color="dimgray", label=alone)
         if curve and (found := runs_of(runs, Row(name, "uneven"))):
-            losses = [statistics.fmean(moment) for moment in zip(*(run["losses"] for run in found), strict=True)]
+            losses = [
+                statistics.fmean(moment)
+                for moment in zip(*([*run["losses"], run["loss"]] for run in found), strict=True)
+            ]
             times = [seconds * number / len(losses) for number in range(1, len(losses) + 1)]
             axes.plot(times, losses, "o-", color="tab:blue", markevery=[-1], label="easgd: speeds 1, 1, 1/2 and 1/4")
             speedup = length_to_reach(losses[-1], curve)

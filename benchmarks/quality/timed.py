@@ -8,6 +8,7 @@ import math
 import multiprocessing
 import os
 import shutil
+import statistics
 import threading
 import time
 import traceback
@@ -31,6 +32,8 @@ from easgd.server.zmq_front import ZmqFront
 from easgd.util.tensor_files import save_tensors
 
 CENTER_PORT = 29600
+MOMENTS = 5
+"""So often the center is looked at."""
 PATIENCE = 6
 """A run that lasts this many times its budget has hung."""
 _FORK = multiprocessing.get_context("fork")
@@ -93,6 +96,9 @@ class Run:
             for child in self._children:
                 child.kill()
         figures = {"seconds": round(result["seconds"], 1)} | ({"steps": sum(self._steps)} if any(self._steps) else {})
+        figures |= {name: round(result[name], 2) for name in ("period", "step_length") if name in result}
+        if result.get("earlier"):
+            figures["losses"] = [judge.judge([center], "test")["loss"] for center in result["earlier"]]
         return {"loss": judge.judge(result["candidates"], "test")["loss"]} | figures
 
     def _start(self, name: str, host: int, action: Callable[..., None], *arguments: Any) -> Any:
@@ -127,17 +133,27 @@ class Run:
         while self._progress() < progress:
             time.sleep(0.002)
 
-    def _hand_over(self, candidates: list[Tensor]) -> None:
-        save_tensors(self.folder / "result.pt", {"candidates": candidates, "seconds": self._progress() * self._seconds})
+    def _hand_over(self, candidates: list[Tensor], **more: Any) -> None:
+        result = {"candidates": candidates, "seconds": self._progress() * self._seconds}
+        save_tensors(self.folder / "result.pt", result | more)
 
     def _serve(self) -> None:
         service = Service(self.folder / "center", Limits())
         front = ZmqFront(Address.parse(f"{self._hosts[-1].address}:{CENTER_PORT}"), Keys.find())
         threading.Thread(target=front.serve, args=(service, lambda: False), daemon=True).start()
+        center = service._center
+        copies, lengths, periods = [], [], []
         self._sleep_until(0)
-        time.sleep(self._seconds - 0.1)
-        self._sleep_until(1)
-        self._hand_over([service._center._values.clone()])
+        for moment in range(1, MOMENTS + 1):
+            time.sleep(max(0.0, (moment / MOMENTS - self._progress()) * self._seconds))
+            copies.append(center.weights.values.clone())
+            lengths.append(center.weights.arrivals.step_length or 1.0)
+            periods.append(
+                min(member.history.period or math.inf for member in list(center.members) if not member.ended)
+            )
+        figures = {"step_length": statistics.fmean(lengths), "period": statistics.median(periods) / STEP_SECONDS}
+        is_plotted = self.scenario.name == "uneven" and self.job.lr and self.method == "ours"
+        self._hand_over(copies[-1:], earlier=copies[:-1] if is_plotted else [], **figures)
 
     def _train_by_the_clock(self, rank: int, life: int) -> None:
         worker = easgd_worker(self.job, self.scenario, self.method, self.settings, self.seed, rank)

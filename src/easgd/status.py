@@ -22,6 +22,7 @@ from easgd.cli import owner
 from easgd.cli.command import exit_code, new_parser
 from easgd.protocol import messages as m
 from easgd.protocol.security import Address, Keys
+from easgd.reporting import gains
 from easgd.reporting.summary import Summary, format_metrics
 from easgd.util.errors import ExchangeError
 
@@ -70,6 +71,10 @@ def render(status: dict[str, Any]) -> str:
             lines.append(f"{job['samples_per_second']:,.1f} samples/s, about {left} left")
         if job["best"]:
             lines.append(f"Best center on validation: {format_metrics(job['best'])}")
+    if status["live_workers"] > 1 and (throughput := status.get("throughput_over_fastest")):
+        lines.append(gains.describe(throughput, status["step_length"]))
+    if advice := status.get("advice"):
+        lines.append(advice)
     table = [[title for title, _ in COLUMNS.values()]]
     for worker in status["workers"]:
         table.append(["-" if worker.get(key) is None else show(worker[key]) for key, (_, show) in COLUMNS.items()])

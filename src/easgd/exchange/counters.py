@@ -31,6 +31,8 @@ class Stats:
     beta: float
     workers: int
     tau: int
+    step_length: float | None = None
+    """Under the streaming rule, the center's step as a multiple of the workers' mean update."""
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Counters:
     distances: dict[int, float] = field(default_factory=dict)
     """The norm of each fragment's last gap."""
     rates: Rates = field(default_factory=lambda: Rates(alpha=0.0, beta=0.0, workers=0))
+    step_length: float | None = None
 
     def read(self, tau: int) -> Stats:
         totals = {name: value for name, value in vars(self).items() if name not in ("rates", "distances")}

@@ -38,8 +38,9 @@ WORKER_OPTIONS = ("num_workers", "persistent_workers", "multiprocessing_context"
 class _Sampler(ElasticSampler):
     _has_pure_export = True
 
-    def epoch_at(self, batches: int) -> float:
-        return batches / self._plan.per_epoch
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._plan.per_epoch
 
 
 class LeasedTraining(Training):
@@ -78,6 +79,7 @@ class LeasedTraining(Training):
         digests = data_digests(training=loader.dataset, evaluation=trainer.eval_dataset)
         self.couple(digests.inexact)
         self._sampler = self._join(order, digests.exact, checkpoint)
+        trainer.job_steps_per_epoch = self._sampler.steps_per_epoch
 
         def follow_job() -> JobSchedule:
             schedule = trainer.lr_scheduler = trainer.callback_handler.lr_scheduler = self._job_schedule(max_steps)
@@ -226,7 +228,7 @@ class LeasedTraining(Training):
             if evaluation.worker != self._sampler.worker_id and evaluation.metrics:
                 figures = ({best.removeprefix("eval_"): math.nan} if best else {}) | evaluation.metrics
                 # One that this machine has missed belongs to an earlier epoch.
-                now, trainer.state.epoch = trainer.state.epoch, self._sampler.epoch_at(evaluation.batches)
+                now, trainer.state.epoch = trainer.state.epoch, evaluation.batches / self._sampler.steps_per_epoch
                 trainer.log(metrics := {f"eval_{name}": value for name, value in figures.items()})
                 trainer.state.epoch = now
                 with self._ending_the_job_on_a_stop():

@@ -36,6 +36,9 @@ class ElasticMixin(_Base):
     Evaluations, checkpoints and saved models are of the center. After `train()`, the model holds the final center.
     """
 
+    job_steps_per_epoch: int | None = None
+    """Of a center's job, once this machine has joined it."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if Trainer in cls.__mro__[: cls.__mro__.index(ElasticMixin)]:
@@ -99,6 +102,16 @@ class ElasticMixin(_Base):
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with self._training.holding_center() if self._training else nullcontext(), self._island.gathered():
             super().save_model(*args, **kwargs)
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        """With a server it logs at the job's step, so that a curve can be laid over that of a stock run."""
+        state, own_step = self.state, self.state.global_step
+        if self.job_steps_per_epoch and state.epoch is not None:
+            state.global_step = round(state.epoch * self.job_steps_per_epoch)
+        try:
+            super().log(*args, **kwargs)
+        finally:
+            state.global_step = own_step
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)

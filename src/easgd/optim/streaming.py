@@ -14,14 +14,14 @@ from easgd.exchange.collective.streaming import StreamingAllReduce
 from easgd.exchange.fragment_state import Phase
 from easgd.optim.delayed import DelayedStepper
 from easgd.optim.local import LocalStep
+from easgd.reporting import gains
 from easgd.rules.pacing import FlowControl, Throttle
-from easgd.rules.streaming import MAX_LEAD_PERIODS, Effort, alpha_after_absence, alpha_for
+from easgd.rules.streaming import Effort, alpha_after_absence, alpha_for
 
 logger = logging.getLogger("easgd")
 
 FIRST_REPORT_PERIODS = 8
-SLOW_PERIOD = 150
-"""In steps. Workers that hear from each other more seldom than this gain little, unless the run is very long."""
+RECENT_PERIODS = 5
 
 
 class StreamingStepper(DelayedStepper):
@@ -39,7 +39,8 @@ class StreamingStepper(DelayedStepper):
                 own.note("arrive")
         self._is_adaptive = context.streaming_coupling.is_adaptive
         self._effort = Effort([min(own.sent_at, self.schedule.tau) for own in context.states], self._is_adaptive)
-        self._periods: deque[int] = deque(maxlen=5)
+        self._periods: deque[int] = deque(maxlen=RECENT_PERIODS)
+        self._step_lengths: deque[float] = deque(maxlen=gains.SETTLED_PERIODS)
         self._report_at, self._reported, self._has_warned = FIRST_REPORT_PERIODS * count, ("", 0.0, 0), False
         self._wire = self.exchange.wish = self._flow.wire
 
@@ -152,11 +153,13 @@ class StreamingStepper(DelayedStepper):
         update.work = self._effort.note_update(fragment.index, steps, self._step_seconds, follows_link)
         update.lead_steps = self._effort.lead_steps
         super()._send(update, collected, leaving)
+        self.context.counters.step_length = 1 + self._momentum
         self._wire = update.codec.wire if update.codec else "float32"
         if fragment.index == 0 and steps and self._effort.sent > len(self.context.fragments):
             self._periods.append(steps)
             self.state.pace.tau = statistics.median_low(self._periods)
             if self.island.is_leader:
+                self._warn_of_little_gain()
                 self._report()
 
     def _advance(self) -> None:
@@ -174,19 +177,23 @@ class StreamingStepper(DelayedStepper):
         with self.layout.holding(self.exchange.saved_center()):
             self.exchange_all(last=True)
 
+    def _warn_of_little_gain(self) -> None:
+        """Once. A slow link shows after two periods, and a high rate after a few more."""
+        if self._has_warned or self.context.counters.rates.workers < 2:
+            return
+        self._step_lengths.append(1 + self._momentum)
+        follows_link = self.context.options.follows_link and len(self._periods) > 1
+        advice = gains.link_advice(min(self._periods)) if follows_link else None
+        if self._is_adaptive and len(self._step_lengths) == gains.SETTLED_PERIODS:
+            advice = advice or gains.rate_advice(max(self._step_lengths))
+        if advice:
+            self._has_warned = True
+            logger.warning("%s", advice)
+
     def _report(self) -> None:
         """Say what has been chosen, once it has settled, and again when it has changed much."""
         options, rates, tau = self.context.options, self.context.counters.rates, self.schedule.tau
         seconds, count = self.context.stopwatch.step_seconds, len(self.context.fragments)
-        is_slow = options.follows_link and rates.workers > 1 and min(self._periods) > SLOW_PERIOD
-        if is_slow and len(self._periods) > 1 and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "The link is too slow to help much: a period lasts %d steps. In a run of under %s steps, the fastest "
-                "machine alone will do about as well. Train fewer weights, or do more in a step (accumulate).",
-                tau,
-                f"{2 * MAX_LEAD_PERIODS * tau:,.0f}",
-            )
         wire, period, workers = self._reported
         is_same = (wire, workers) == (self._wire, rates.workers) and period / 2 <= tau <= 2 * period
         if self._effort.sent < self._report_at or is_same:

@@ -24,11 +24,16 @@ COMPARED_SECTIONS = ("easgd", "optimizer", "schedule", "gradient", "train", "mod
 
 
 def _questions(metric: str) -> dict[str, dict[str, str]]:
-    """For each question, its charts' titles and tags. A laptop fits two to a row, and so all questions on a screen."""
+    """For each question, its charts' titles and tags."""
     return {
         "Is the center improving?": {
             f"Center: validation {metric}": f"center/val_{metric}",
             "Workers: training loss": "worker/loss",
+        },
+        "What do more machines give?": {
+            "Throughput over the fastest machine's": "center/throughput_over_fastest",
+            "The center's step, in mean updates": "center/step_length",
+            "Part of the work": "worker/part_of_the_work",
         },
         "Are the workers drifting apart?": {
             "Distance from the center": "worker/distance_from_center",

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from easgd.reporting import gains
 from easgd.util.files import write_json
 
 Status = Literal["completed", "stopped_early", "interrupted", "failed"]
@@ -25,6 +26,11 @@ class Summary:
     best_step: int = 0
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
     error: str | None = None
+    work: dict[str, float] = field(default_factory=dict)
+    """Each worker's part of the rows."""
+    throughput_over_fastest: float | None = None
+    step_length: float | None = None
+    """The center's, as a multiple of the workers' mean update. All three are means over the job."""
 
     @property
     def succeeded(self) -> bool:
@@ -50,6 +56,9 @@ class Summary:
             f"{self.status.replace('_', ' ').capitalize()} after {self.steps:,} steps on {self.workers} worker(s): "
             f"{self.samples:,} samples in {self.seconds:.0f} s, {self.bytes_sent / 1e6:,.1f} MB sent."
         ]
+        if len(self.work) > 1 and self.throughput_over_fastest:
+            lines.append(f"The work: {', '.join(f'{worker} {part:.0%}' for worker, part in self.work.items())}.")
+            lines.append(gains.describe(self.throughput_over_fastest, self.step_length))
         if self.succeeded:
             metrics = {split: figures for split, figures in self.metrics.items() if figures}
             lines.append(f"The best center is from step {self.best_step:,}{':' if metrics else '.'}")

@@ -85,8 +85,10 @@ class Gauge:
         self.state[:2].mul_(~closes)
 
     def gain(self, age: Tensor) -> Tensor:
+        """It is 1 until there are two windows to compare."""
         long_run = ((age - LONG_RUN_STEPS) / LONG_RUN_RAMP).clamp(0, 1)
-        return (BASE_GAIN + long_run + GAIN_PER_COSINE * self.cosine).clamp(0, MAX_GAIN)
+        gain = (BASE_GAIN + long_run + GAIN_PER_COSINE * self.cosine).clamp(0, MAX_GAIN)
+        return torch.where(self._closed > 1, gain, 1.0)
 
 
 def sample_stride(size: int) -> int:

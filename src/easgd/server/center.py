@@ -10,6 +10,7 @@ import torch
 
 from easgd.core.manifest import split
 from easgd.protocol import messages as m
+from easgd.reporting import gains
 from easgd.rules.pacing import MAX_HOLD_SECONDS, awaits_others
 from easgd.rules.streaming import ADAPTIVE
 from easgd.server import admission, steering
@@ -329,9 +330,10 @@ class Center:
         if report.number > member.report.number:
             is_active = report.steps > member.report.steps or report.waits_for_link
             self.members.note_report(member, report, now)
-            member.record.throughput.note_report(report, now)
+            rows = member.record.throughput.note_report(report, now)
             if job:  # first, so that an evaluation that outlasted the absence limit still counts
                 job.absorb(member.name, report, now)
+                job.note_rows(member.name, rows, self.members.live(now), self.weights.arrivals.step_length)
             if is_active and (reason := self.members.note_step(member, self.version, now)):
                 return self._reset(member, reason)
         live = self.members.live(now)
@@ -380,17 +382,30 @@ class Center:
 
     def describe(self, now: float) -> dict[str, Any]:
         live = self.members.live(now)
-        rows_per_second = sum(member.record.throughput.rows_per_second for member in live)
+        speeds = [member.record.throughput.rows_per_second for member in live]
         return {
             "seeded": self.is_seeded,
             "parameters": len(self.weights),
             "exchanges": self.version,
             "uptime_seconds": round(now - self._lineage.started, 1),
             "live_workers": len(live),
+            "throughput_over_fastest": gains.throughput_over_fastest(speeds),
+            "step_length": self.weights.arrivals.step_length,
+            "advice": self._advice(live),
             "snapshot_error": self.orders.snapshot_error,
-            "job": self.job.describe(rows_per_second) if self.job else None,
+            "job": self.job.describe(sum(speeds)) if self.job else None,
             "workers": self.members.describe(now),
         }
+
+    def _advice(self, live: list[Member]) -> str | None:
+        arrivals = self.weights.arrivals
+        sending = [member for member in live if member.history.turns > 1]
+        if len(sending) < 2:
+            return None
+        fastest = max(sending, key=lambda member: member.speed)
+        has_settled = arrivals.is_adaptive and fastest.history.turns >= gains.SETTLED_PERIODS
+        about_the_rate = gains.rate_advice(arrivals.step_length or 1) if has_settled else None
+        return gains.link_advice(fastest.history.period * fastest.steps_per_second) or about_the_rate
 
     def state_dict(self, now: float) -> dict[str, Any] | None:
         """It takes no copy: `center` is the live memory. None until the center is seeded."""

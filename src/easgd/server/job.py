@@ -24,6 +24,7 @@ from easgd.protocol.messages import (
     Totals,
     Upload,
 )
+from easgd.reporting.gains import Gains, throughput_over_fastest
 from easgd.reporting.scoreboard import RUINED, Scoreboard
 from easgd.reporting.summary import Status, Summary
 from easgd.server.frozen import FrozenCenter
@@ -83,6 +84,7 @@ class Job:
         self._tickets = count(1)
         self._began = now
         self._plotted = 0, 0
+        self._gains = Gains()
         self._reached: object = None
         self._reached_at, self._setbacks = now, 0
         self._resumed_from = trained.steps
@@ -172,7 +174,7 @@ class Job:
             self.ledger.complete(worker, *done)
         self._is_told_to_end |= report.ends_job
         for position, scalars in report.points:
-            self._records.add_points(worker if worker.startswith("worker-") else f"worker-{worker}", position, scalars)
+            self._records.add_points(_run_of(worker), position, scalars)
         if report.evaluation and (eval_task := self._eval_task_of(worker)) and eval_task.ticket == report.evaluation[0]:
             self._eval_task = None
             if eval_task.source == "candidate":
@@ -189,7 +191,6 @@ class Job:
         self, member: Member, report: Report, live: list[Member], freeze: Callable[[], FrozenCenter], now: float
     ) -> tuple[list[Lease], EvalTask | None]:
         """A far slower worker evaluates nothing and loses its last data, so that the job never waits long for it."""
-        self._plot_workers(len(live))
         if report.want and (self._is_told_to_end or not self.ledger.has_data(self.plan.budget)):
             stragglers = {other.name for other in live if other.holds_up(member, self._leased_at.get(other, 0.0))}
             self.ledger.reclaim(stragglers.__contains__)
@@ -199,11 +200,19 @@ class Job:
         is_fast = member in staying and all(2 * member.speed >= other.speed for other in staying)
         return leases, self._eval_task_for(member.name, freeze, is_fast)
 
-    def _plot_workers(self, live: int) -> None:
+    def note_rows(self, worker: str, rows: int, live: list[Member], step_length: float | None) -> None:
+        """That worker has trained so many more."""
+        throughput = throughput_over_fastest([member.record.throughput.rows_per_second for member in live])
+        if rows:
+            self._gains.add(worker, rows, throughput, step_length)
         at, (last_at, last_live) = self.ledger.totals.batches, self._plotted
-        if at > last_at and (live != last_live or at - last_at >= self.plan.budget / 100):
-            self._records.add_points("center", at, {"center/live_workers": live})
-            self._plotted = at, live
+        if at > last_at and (len(live) != last_live or at - last_at >= self.plan.budget / 100):
+            self._plotted = at, len(live)
+            figures = {"live_workers": len(live), "throughput_over_fastest": throughput, "step_length": step_length}
+            self._records.add_points("center", at, {f"center/{name}": v for name, v in figures.items() if v})
+            for name in self._gains.rows.keys() & {member.name for member in live}:
+                part = self._gains.rows[name] / self._gains.total_rows
+                self._records.add_points(_run_of(name), at, {"worker/part_of_the_work": part})
 
     def _leases_for(self, member: Member, report: Report, workers: int) -> list[Lease]:
         """Leases that the worker has not seen yet, so that a lost reply loses none and a retry adds none."""
@@ -247,6 +256,7 @@ class Job:
             resumed_from_step=self._resumed_from,
             seconds=now - self._began,
             bytes_sent=self.bytes_received,
+            **self._gains.figures(),
         )
 
     def describe(self, rows_per_second: float = 0.0) -> dict[str, Any]:
@@ -277,6 +287,7 @@ class Job:
             "seconds": now - self._began,
             "bytes_received": self.bytes_received,
             "peak_workers": self.peak_workers,
+            "gains": asdict(self._gains),
             "is_told_to_end": self._is_told_to_end,
             "template": tensor_of(template) if template else None,
         }
@@ -289,6 +300,7 @@ class Job:
         job.scores.best.load_state_dict(state["best"])
         job._evaluated_at, job._ending = state["evaluated_at"], state["ending"]
         job.bytes_received, job.peak_workers = state["bytes_received"], state["peak_workers"]
+        job._gains = Gains(**state.get("gains", {}))
         job._is_told_to_end = state.get("is_told_to_end", False)
         if (template := state.get("template")) is not None:
             job.template = TemplateInbox(bytes(bytes_of(template)))
@@ -325,3 +337,8 @@ class Job:
             self.fail(RUINED, now)
         else:
             self._concluded = self._records.conclude(ticket, self.summary(self._ending, now))
+
+
+def _run_of(worker: str) -> str:
+    """The name of its curves."""
+    return worker if worker.startswith("worker-") else f"worker-{worker}"

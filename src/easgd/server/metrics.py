@@ -16,6 +16,8 @@ CENTER = {
     "live_workers": ("live_workers", "Workers that are heard from and make progress"),
     "parameters": ("parameters", "Values in the center"),
     "exchanges": ("exchanges_total", "Exchanges by all workers"),
+    "throughput_over_fastest": ("throughput_over_fastest_ratio", "All workers' rows a second over the fastest one's"),
+    "step_length": ("step_length_ratio", "The center's step, as a multiple of the workers' mean update"),
     "uptime_seconds": ("uptime_seconds", "Since this center started"),
 }
 JOB = {

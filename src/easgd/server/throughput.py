@@ -1,4 +1,4 @@
-"""How fast a worker goes by the wall clock, from its reports. Only the status uses it."""
+"""How fast a worker goes by the wall clock, from its reports. Only the reports to the user need it."""
 
 from collections import deque
 
@@ -19,14 +19,16 @@ class Throughput:
         self._marks: deque[tuple[float, int, float]] = deque()
         """The time, its rows and the seconds that it had waited, over the last window."""
 
-    def note_report(self, report: Report, now: float) -> None:
+    def note_report(self, report: Report, now: float) -> int:
+        """Returns the rows that are new in it."""
         _, instance, session = report.sender
         if instance != self._instance:  # in a later session, the steps so far were for an earlier center
             self._instance = instance
             self._steps = 0 if session == 1 else report.steps
             self._exchanged_at = None
             self._marks.clear()
-        self.rows += max(0, report.steps - self._steps) * report.rows_in_a_step
+        rows = max(0, report.steps - self._steps) * report.rows_in_a_step
+        self.rows += rows
         self._steps = report.steps
         if not report.steps:  # joining is not part of its pace
             self._marks.clear()
@@ -35,6 +37,7 @@ class Throughput:
         self._marks.append((now, self.rows, report.waited))
         while len(self._marks) > 2 and now - self._marks[1][0] > WINDOW_SECONDS:
             self._marks.popleft()
+        return rows
 
     def note_exchange(self, now: float) -> None:
         self.period = None if self._exchanged_at is None else now - self._exchanged_at

@@ -48,8 +48,8 @@ class StreamingServerExchange(ServerExchange):
 
     def collect(self, fragment: Fragment, *, last: bool = False) -> Round | None:
         collected = super().collect(fragment, last=last)
-        fetched = self._tracks[fragment].fetched
-        return replace(collected, absence=fetched.last_reply.absence) if collected and fetched else collected
+        fetched = self._traffic[fragment.index].fetched
+        return replace(collected, absence=fetched.delivery.last_reply.absence) if collected and fetched else collected
 
     def held_seconds(self, fragment: Fragment) -> float:
         delivery = self._start_fetch(fragment).result()

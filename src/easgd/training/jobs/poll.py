@@ -34,6 +34,7 @@ class Poll:
         self._work: dist.Work | None = None
         self._interval = self._steps_left = 1
         self._speeds = [1.0] * place.workers
+        self._slowest_over_fastest = 1.0
         self._own_steps: list[float] = []
         self._own_seconds = self.wait_seconds = 0.0
 
@@ -41,6 +42,11 @@ class Poll:
     def total_speed(self) -> float:
         """All workers' together, in multiples of this one's."""
         return sum(self._speeds) / self._speeds[self._worker]
+
+    @property
+    def throughput_over_fastest(self) -> float:
+        """Unless the job is paced, the slowest worker holds all back."""
+        return sum(self._speeds) * (1.0 if self._is_paced else self._slowest_over_fastest)
 
     def stepping(self, step: int) -> list[int]:
         """The workers that take that step of the job."""
@@ -60,6 +66,8 @@ class Poll:
         if stop:
             return Vote(stop=True)
         step_seconds, fewest = max(seconds), 1
+        if min(seconds):
+            self._slowest_over_fastest = min(seconds) / max(seconds)
         if self._is_paced and min(seconds):
             step_seconds = min(seconds)
             self._speeds = [step_seconds / own_seconds for own_seconds in seconds]

@@ -19,6 +19,7 @@ from easgd.leasing.dispatcher import Assignment
 from easgd.protocol.messages import Totals
 from easgd.reporting.board import show_job, show_result
 from easgd.reporting.curves import Curves
+from easgd.reporting.gains import Gains
 from easgd.reporting.scoreboard import RUINED, Scoreboard
 from easgd.reporting.summary import Status, Summary
 from easgd.tasks import Split
@@ -65,6 +66,8 @@ class SynchronousJob:
         self._totals, self._scores = Position(), Scoreboard(plan, self._plot)
         self._best, self._budget = self._scores.best, plan.budget
         self._checkpoints = Checkpoints(folder / "checkpoints", ranks, config.checkpoint.keep, place)
+        self._gains = Gains()
+        self._step_length: float | None = None
         self._poll = Poll(ranks, place, worker.controls.options.follows_link)
         worker.states.register("totals", Fields(self._totals))
         worker.states.register("best", WholeBest(self._best, worker.layout, place.is_leader))
@@ -112,6 +115,9 @@ class SynchronousJob:
             first, totals.batches = totals.batches, totals.batches + own * len(stepping)
             totals.samples += stream.count_rows(first, totals.batches)
             totals.workers, totals.finished = place.workers, False
+            throughput = self._poll.throughput_over_fastest
+            for worker in stepping:
+                self._gains.add(f"worker-{worker}", own, throughput, self._step_length)
             if place.worker in stepping:
                 mine = first + own * stepping.index(place.worker)
                 timer = Timer()
@@ -131,9 +137,16 @@ class SynchronousJob:
                 self._save()
 
     def record(self, figures: dict[str, float]) -> float:
+        self._step_length = self._worker.optimizer.stats().step_length
         if self._place.is_leader:
-            self._curves.add(self._worker.name, self._step, figures)
-        self._plot(self._reached(), {"center/live_workers": self._place.workers})
+            part = self._gains.rows.get(f"worker-{self._place.worker}", 0) / max(1, self._gains.total_rows)
+            self._curves.add(self._worker.name, self._step, figures | {"worker/part_of_the_work": part})
+        about = {
+            "center/live_workers": self._place.workers,
+            "center/throughput_over_fastest": self._poll.throughput_over_fastest,
+            "center/step_length": self._step_length,
+        }
+        self._plot(self._reached(), {name: figure for name, figure in about.items() if figure})
         return figures["speed/samples_per_second"] * self._poll.total_speed
 
     def has_work(self) -> bool:
@@ -213,6 +226,7 @@ class SynchronousJob:
             seconds=totals.seconds,
             bytes_sent=totals.bytes_sent,
             error=error,
+            **self._gains.figures(),
         )
         if self._ranks.rank == 0:
             summary.write(self._folder)

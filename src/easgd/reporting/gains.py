@@ -1,0 +1,76 @@
+"""What a job gets from its machines, and what to do if that is little."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from heapq import nlargest
+
+MAX_NAMED_WORKERS = 64
+SLOW_PERIOD = 100
+"""In steps. Workers that hear from each other more seldom than this gain little, unless the run is very long."""
+SHORT_STEP = 1.25
+SETTLED_PERIODS = 8
+"""Before that many, the center's step is short whatever the rate."""
+
+
+def throughput_over_fastest(speeds: Sequence[float]) -> float | None:
+    """It is the ideal speed-up."""
+    return sum(speeds) / max(speeds) if any(speeds) else None
+
+
+def link_advice(period: float) -> str | None:
+    """For a job of several workers, of which the fastest has that period in steps."""
+    if period <= SLOW_PERIOD:
+        return None
+    return (
+        f"The link is too slow to help much: a period lasts {period:,.0f} steps, so the fastest machine alone will do "
+        "about as well unless the run is very long. Train fewer weights, as with LoRA, or do more in a step "
+        "(accumulate)."
+    )
+
+
+def rate_advice(step_length: float) -> str | None:
+    """For a job of several workers whose step is adaptive, and has settled."""
+    if step_length >= SHORT_STEP:
+        return None
+    return (
+        f"The workers' updates do not keep their direction, so the center's step is only {step_length:.1f} times their "
+        "mean, and more machines add little. The learning rate is high for the period. If one machine does as well at "
+        "a lower rate, use that; otherwise shorten the period, with a faster link or fewer trainable weights."
+    )
+
+
+@dataclass
+class Gains:
+    """Over a whole job. Each moment counts by the rows that were trained in it."""
+
+    rows: dict[str, float] = field(default_factory=dict)
+    """By worker, for those that have done the most."""
+    total_rows: float = 0.0
+    fastest_rows: float = 0.0
+    """What the fastest machine of each moment trained."""
+    lengthened_rows: float = 0.0
+    """The rows, each times the length of the center's step at its time. Only the streaming rule has one."""
+
+    def add(self, worker: str, rows: float, throughput: float | None, step_length: float | None) -> None:
+        self.rows[worker] = self.rows.get(worker, 0) + rows
+        if len(self.rows) > 2 * MAX_NAMED_WORKERS:
+            self.rows = dict(nlargest(MAX_NAMED_WORKERS, self.rows.items(), key=lambda item: item[1]))
+        self.total_rows += rows
+        self.fastest_rows += rows / (throughput or 1)
+        if step_length:
+            self.lengthened_rows += rows * step_length
+
+    def figures(self) -> dict[str, object]:
+        """The summary's."""
+        if not self.total_rows:
+            return {}
+        return {
+            "work": {worker: round(rows / self.total_rows, 4) for worker, rows in sorted(self.rows.items())},
+            "throughput_over_fastest": round(self.total_rows / self.fastest_rows, 2),
+            "step_length": round(max(1, self.lengthened_rows / self.total_rows), 2) if self.lengthened_rows else None,
+        }
+
+
+def describe(throughput: float, step_length: float | None) -> str:
+    text = f"The throughput is {throughput:.2f} times the fastest machine's."
+    return text + (f" The center's step is {step_length:.1f} times the workers' mean update." if step_length else "")
