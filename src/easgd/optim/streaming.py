@@ -140,7 +140,9 @@ class StreamingStepper(DelayedStepper):
         if collected is None:
             return None
         if self._coupling.delay is None:
-            alpha = alpha_for(self._flow.delay, self._momentum if self._is_adaptive else 0.0)
+            # If all fragments are always on their way, a full pull leaves no step in which a swing could die down.
+            has_rest = self._flow.window < len(self.context.fragments)
+            alpha = alpha_for(self._flow.delay, self._momentum if self._is_adaptive and has_rest else 0.0)
         else:  # it must not depend on when a fragment happens to be back
             alpha = alpha_for(self._coupling.delay)
         alpha = alpha_after_absence(self._coupling.alpha or alpha, collected.absence)

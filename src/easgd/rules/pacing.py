@@ -44,6 +44,8 @@ MAX_RESTING_PERIOD = 32
 """In steps. Beyond this, a longer period would cost more than the arithmetic that it saves."""
 MIN_STREAMING_VALUES = 2**13
 """Below this, a fragment's messages and calls cost more than its earlier return saves."""
+HEADER_VALUES = 1200
+"""The headers of a fragment's messages to a center weigh about as much as twice this many values in two bits."""
 MAX_HOLD_SECONDS = 4.0
 """For how long a center may hold a fetch back. It is well below the silence after which a worker dials again."""
 SLOWER_PERIOD = 1.5
@@ -149,9 +151,12 @@ class Schedule:
 
 
 def streaming_fragment_count(size: int, has_server: bool) -> int:
-    """Smaller fragments come back sooner, until their headers outweigh that. An all-reduce takes one at a time and
-    pays the link's latency for each, so it gets half as many."""
-    return max(1, min(MAX_AUTO_FRAGMENTS, size // MIN_STREAMING_VALUES) // (1 if has_server else 2))
+    """With more fragments each comes back sooner, but each adds its headers to the period. The sum of the two is least
+    at a count that grows with the square root of the size. An all-reduce takes one at a time, and pays the link's
+    latency for each."""
+    if has_server:
+        return max(1, min(MAX_AUTO_FRAGMENTS, math.isqrt(size // HEADER_VALUES)))
+    return max(1, min(MAX_AUTO_FRAGMENTS, size // MIN_STREAMING_VALUES) // 2)
 
 
 class FlowControl:

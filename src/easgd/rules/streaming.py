@@ -410,7 +410,7 @@ class Arrivals:
         """In the sum, steps on smaller batches than the fastest worker's count for that much less."""
         sample = gap[:: sample_stride(len(gap))] * merge.coverage
         gauge = self._gauges.get(offset)
-        if gauge is None or len(gauge.state) != Gauge.size_for(len(sample)):
+        if gauge is None or len(gauge.state) != Gauge.size_for(len(sample)):  # workers may differ in their fragments
             gauge = self._gauges[offset] = Gauge(gap.new_zeros(Gauge.size_for(len(sample))))
         gauge.observe(sample, merge.steps, merge.coverage)
         batch = max(team, key=lambda other: other.speed).rows_per_step
