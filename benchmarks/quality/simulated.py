@@ -52,10 +52,11 @@ def _with_a_center(
     def work(worker: Trainee, rank: int, life: int) -> None:
         duration = STEP_SECONDS / scenario.speeds[rank]
         # The first workers join before the clock starts, as in the timed runs.
-        route = Route(speed, scenario.round_trip * STEP_SECONDS, shared) if life else Route()
+        link = Route() if shared and rank == 0 else Route(speed, scenario.round_trip * STEP_SECONDS, shared)
+        route = link if life else Route()
         worker.couple(server=world.connector(f"worker-{rank}-{life}", route))
         worker.controls.join()
-        vars(route).update(vars(Route(speed, scenario.round_trip * STEP_SECONDS, shared)))
+        vars(route).update(vars(link))
         while True:
             clock.sleep(duration)
             worker.train((clock.now() - duration / 2) / seconds)

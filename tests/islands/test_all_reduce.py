@@ -27,7 +27,8 @@ SETTINGS = {
         "offload": True,
     },
     "int8": {"rule": "delayed", "tau": 4, "delay": 1, "wire": "int8"},
-    "int4": {"rule": "streaming", "tau": 4, "delay": 2, "wire": "int4", "fragments": 2},
+    # An adaptive step is chosen for each rank's shard, and so depends on the size of an island.
+    "int4": {"rule": "streaming", "tau": 4, "delay": 2, "wire": "int4", "fragments": 2, "center_momentum": 0.5},
     "int2, with empty stripes": {"rule": "delayed", "tau": 9, "wire": "int2", "fragments": 9},
 }
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import easgd
 from easgd.rules.pacing import MAX_RESTING_PERIOD, OVERHEAD, FlowControl, Throttle
-from easgd.rules.streaming import Merge, lead_steps_for, shares_of
+from easgd.rules.streaming import SHORT_PERIOD_STEPS, Merge, Part, lead_steps_for, shares_of
 from support.models import flat, heard_warnings, mlp, poisoned, take_steps
 from support.processes import run_ranks, start_ranks
 from support.toy import die
@@ -87,6 +87,25 @@ def test_nothing_is_lost_to_rounding_and_the_bits_are_packed():
     assert results[0]["int2"][1].bytes_sent < 0.7 * results[0]["int4"][1].bytes_sent < 13 * 3000
 
 
+def walk_together(rank):
+    model = nn.BatchNorm1d(300)
+    options = {"tau": 6, "delay": 1, "wire": "int8", "fragments": 1, "model": model}
+    optimizer = easgd.ElasticOptimizer(torch.optim.SGD(model.parameters(), 1e-4), rule="streaming", **options)
+    for _ in range(120):
+        model.weight.grad = -torch.ones(300)
+        model.running_mean += 1e-4
+        optimizer.step()
+    optimizer.finish()
+    with optimizer.use_center():
+        return (model.weight.detach() - 1) / 0.012, model.running_mean / 0.012, optimizer.stats().step_length
+
+
+def test_steady_updates_of_the_parameters_add_up_and_those_of_the_statistics_do_not():
+    weights, statistics, step_length = run_ranks(2, walk_together)[0]
+    assert 2 < weights.min() <= weights.max() < 3 and step_length > 1.5
+    torch.testing.assert_close(statistics, torch.ones(300), rtol=0, atol=0.01)
+
+
 def walk_unevenly(rank):
     """Both send at their last step, and the first has taken three times as many."""
     point, optimizer = walker(tau=100, wire="float32", fragments=1)
@@ -102,10 +121,10 @@ def test_an_update_weighs_as_much_as_the_work_in_it():
     torch.testing.assert_close(run_ranks(2, walk_unevenly)[0], expected, rtol=0, atol=1e-3)
 
 
-def train_with_all_fixed(rank):
+def train_with_all_fixed(rank, momentum):
     def run(pause, resume_at=None):
         def build():
-            options = {"tau": 6, "delay": 2, "wire": "int2", "fragments": 3, "center_momentum": 0.5}
+            options = {"tau": 6, "delay": 2, "wire": "int2", "fragments": 3, "center_momentum": momentum}
             options["model"] = model = mlp()
             return model, easgd.ElasticOptimizer(torch.optim.Adam(model.parameters()), rule="streaming", **options)
 
@@ -123,8 +142,9 @@ def train_with_all_fixed(rank):
     return run(0), run(0.01), run(0, resume_at=13)
 
 
-def test_with_everything_fixed_it_repeats_bit_for_bit_also_through_a_resume():
-    for first, slower, resumed in run_ranks(3, train_with_all_fixed):
+@pytest.mark.parametrize("momentum", [0.5, None])
+def test_with_everything_fixed_it_repeats_bit_for_bit_also_through_a_resume(momentum):
+    for first, slower, resumed in run_ranks(3, train_with_all_fixed, momentum):
         assert torch.equal(first, slower) and torch.equal(first, resumed)
 
 
@@ -132,14 +152,14 @@ def test_one_long_period_is_not_repeated_by_the_short_ones_after_it():
     average, total = torch.zeros(1), 0.0
     for steps, move in [(200, 1.0)] + [(1, 0.0)] * 300:
         merge = Merge.choose(torch.ones(4), torch.zeros(4), torch.tensor(steps), torch.tensor(1000), None)
-        total += float(merge.move([torch.tensor([move])] * 4, average))
+        total += float(merge.move([torch.tensor([move])] * 4, Part(average, average, 1), 1.0))
     assert 1 < total < 1.35
 
 
 def test_over_a_long_period_the_center_first_follows_the_fastest_worker():
     def shares(periods, age, work=(0.5, 0.95, 1.0), step_seconds=0.1):
-        leads = [lead_steps_for(period, step_seconds) for period in periods]
-        return shares_of(torch.tensor(work), torch.tensor(leads), torch.tensor(age)).tolist()
+        leads = [lead_steps_for(period, step_seconds, SHORT_PERIOD_STEPS) for period in periods]
+        return shares_of(torch.tensor(work), torch.tensor(leads), torch.tensor(age))[0].tolist()
 
     by_work, slow = pytest.approx([0.5 / 2.45, 0.95 / 2.45, 1 / 2.45]), [100, 200, 200]
     assert shares(slow, 1000)[1] > 0.95 and sum(shares(slow, 3000)) == pytest.approx(1)
