@@ -79,7 +79,5 @@ def test_streaming_workers_on_slow_virtual_links_lose_no_steps_and_repeat_exactl
 
 
 def test_the_published_tables_are_what_the_raw_runs_give(tmp_path):
-    report.write(
-        *(json.loads((RESULTS / f"{name}.json").read_text()) for name in ("tuned", "quality", "transfer")), tmp_path
-    )
+    report.write(*(json.loads((RESULTS / f"{name}.json").read_text()) for name in ("tuned", "quality")), tmp_path)
     assert (tmp_path / "quality.md").read_text() == (RESULTS / "quality.md").read_text()

@@ -58,6 +58,10 @@ def test_unlike_machines_share_one_budget_and_end_with_one_model(base, tmp_path,
     assert [value for _, value in runs.curves(center.folder, "center")["center/val_loss"]] == pytest.approx(
         one["evaluations"]
     )
+    job_steps = [step for step, _ in runs.curves(center.folder, "center")["center/val_loss"]]
+    assert one["evaluation_steps"][-1] == two["evaluation_steps"][-1] == job_steps[-1] > one["state"].global_step
+    assert summary["work"]["fast"] > summary["work"]["slow"] and 1 < summary["throughput_over_fastest"] <= 2
+    assert summary["step_length"] >= 1 and runs.curves(center.folder, "center")["center/throughput_over_fastest"]
     assert runs.curves(center.folder, "worker-fast")["worker/loss"] and list(fast.glob("runs/*/events.*"))
 
 

@@ -160,7 +160,7 @@ def test_a_state_of_the_second_release_keeps_its_momentum_also_when_saved_again(
 
 @pytest.mark.parametrize("speeds", [(1, 1), (1, 0.25, 0.25, 0.25, 0.25), (1,) * 16])
 def test_it_converges_at_every_curvature_even_while_the_gain_is_at_its_most(speeds):
-    work, values = 12 * torch.tensor(speeds), torch.ones(64)
+    work, values = 12.0 * torch.tensor(speeds), torch.ones(64)
     curvature, average, zeros = torch.logspace(-3, 0, 64), torch.zeros(64), torch.zeros(len(speeds))
     gauge = Gauge(torch.zeros(Gauge.size_for(1)))
     for _ in range(150):

@@ -129,6 +129,7 @@ def script(base, folder, elastic, options=None):
         "weights": trained(trainer.model),
         "loss": trainer.evaluate()["eval_loss"],
         "evaluations": [entry["eval_loss"] for entry in history if "eval_loss" in entry],
+        "evaluation_steps": [entry["step"] for entry in history if "eval_loss" in entry],
         "speed": history[-1],
         "state": trainer.state,
         "output_dir": trainer.args.output_dir,

@@ -44,8 +44,8 @@ MAX_RESTING_PERIOD = 32
 """In steps. Beyond this, a longer period would cost more than the arithmetic that it saves."""
 MIN_STREAMING_VALUES = 2**13
 """Below this, a fragment's messages and calls cost more than its earlier return saves."""
-HEADER_VALUES = 1200
-"""The headers of a fragment's messages to a center weigh about as much as twice this many values in two bits."""
+HEADER_VALUES = 700
+"""The headers of a fragment's messages to a center cost about as much as a few times this many values."""
 MAX_HOLD_SECONDS = 4.0
 """For how long a center may hold a fetch back. It is well below the silence after which a worker dials again."""
 SLOWER_PERIOD = 1.5

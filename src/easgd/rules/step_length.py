@@ -29,7 +29,7 @@ SMOOTHING_STEPS = 80
 SUDDEN_FALL = 0.15
 """The smoothed cosine is never more than this above the latest one, so that an overshoot is answered at once."""
 
-BASE_GAIN = 0.35
+BASE_GAIN = 0.15
 GAIN_PER_COSINE = 6.0
 MAX_GAIN = 2.0
 """It is above 1 because the addition comes late, and is left out wherever the signs differ."""
@@ -41,7 +41,7 @@ cosine is near zero whatever the rate, and yet their slow drift adds up."""
 HORIZON_STEPS = 40
 PAYOUT = 1.5
 """A round pays out at most about this many mean updates, or many workers would overshoot where the loss is steep."""
-MAX_RELATIVE_SPEED = 0.0035
+MAX_RELATIVE_SPEED = 0.003
 """The addition per step, as a part of the weights' size. Early in pre-training the updates agree and are large, and a
 longer step then spoils a transformer for good."""
 
