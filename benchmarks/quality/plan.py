@@ -97,24 +97,24 @@ class Row:
 
 FINE_TUNES = ("full", "lora")
 TIMED = [
-    *(Row(job, name) for name in ("uneven", "equal", "helpers", "churn", "narrow") for job in FINE_TUNES),
-    *(Row(job, "uneven") for job in ("full-best", "lora-best", "adamw", "muon")),
+    *(Row(job, name) for name in ("uneven", "equal", "helpers") for job in FINE_TUNES),
+    Row("full", "churn"),
+    Row("full", "narrow"),
     Row("full", "uneven", "allreduce"),
-    Row("muon", "equal"),
-    Row("muon", "eight"),
+    *(Row(job, "uneven") for job in ("full-best", "lora-best", "adamw", "muon")),
 ]
 SIMULATED = [
     Row(job, scenario, is_simulated=True, seeds=SEEDS[:1])
     for job, scenarios in {
         "full": ("three", "sixteen", "helper", "slow", "crawl"),
-        "lora": ("three",),
+        "lora": ("three", "churn", "narrow"),
         "long": ("uneven",),
         "constant": ("uneven",),
         "sgd": ("uneven",),
         "full-best": ("helpers", "slow"),
         "adamw-low": ("uneven",),
         "muon-low": ("uneven",),
-        "muon": ("free", "helpers", "helper", "churn", "narrow", "crawl"),
+        "muon": ("equal", "eight", "free", "helpers", "churn", "crawl"),
     }.items()
     for scenario in scenarios
 ]
