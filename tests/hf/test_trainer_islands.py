@@ -59,7 +59,7 @@ def test_an_island_weighs_its_tokens_as_one_rank_with_twice_the_batch_does(base,
 @pytest.mark.parametrize("data", [None, hub.Stream()], ids=["rows", "a stream"])
 def test_islands_share_a_centers_job_and_end_with_its_adapter(base, tmp_path, data, patient_center):
     center, folders = Center(tmp_path / "center"), [tmp_path / "fsdp2", tmp_path / "ddp"]
-    options = {"data": data, "max_steps": 30, "eval_strategy": "steps", "eval_steps": 10, "save_steps": 4}
+    options = {"data": data, "max_steps": 30, "eval_strategy": "steps", "eval_steps": 15, "save_steps": 4}
     options |= {"company": folders, "pace": 0.05, "accelerator_config": {"dispatch_batches": False}}
     ranks = [rank for own in folders for rank in start(base, [own], [own.name], {"server": center.address}, **options)]
     wait_until(lambda: not all(rank.running for rank in ranks), "the job")

@@ -23,17 +23,18 @@ def start(base, folder, per_rank=lambda rank: {}, **options):
 
 @pytest.mark.e2e
 def test_ranks_exchange_in_place_of_ddp_and_evaluate_and_save_the_center(base, tmp_path):
-    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_steps": 7}
+    sizes = {"per_device_train_batch_size": 8, "learning_rate": 0.04}
+    options = sizes | {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_steps": 7}
     one, two = (rank.result() for rank in start(base, tmp_path, lambda rank: {"pace": 0.02 * rank}, **options))
     assert sorted(hub.rows_seen(tmp_path / "0") + hub.rows_seen(tmp_path / "1")) == sorted([*range(hub.ROWS)] * 2)
-    for other in (two["weights"], *(hub.load_adapter(base, tmp_path / "0" / n) for n in ("final", "checkpoint-60"))):
+    for other in (two["weights"], *(hub.load_adapter(base, tmp_path / "0" / n) for n in ("final", "checkpoint-30"))):
         torch.testing.assert_close(one["weights"], other, rtol=0, atol=0)
     assert one["loss"] == one["evaluations"][-1] < 3.5
 
-    options = {"resume": str(tmp_path / "0" / "checkpoint-30"), "eval_on_start": True, "eval_strategy": "epoch"}
-    resumed = start(base, tmp_path / "again", **options)[0].result()
+    options = {"resume": str(tmp_path / "0" / "checkpoint-15"), "eval_on_start": True, "eval_strategy": "epoch"}
+    resumed = start(base, tmp_path / "again", **sizes, **options)[0].result()
     assert resumed["evaluations"][:2] == pytest.approx([one["evaluations"][0]] * 2)
-    assert resumed["loss"] == pytest.approx(one["loss"], rel=0.15) and len(resumed["rates"]) == 30
+    assert resumed["loss"] == pytest.approx(one["loss"], rel=0.15) and len(resumed["rates"]) == 15
 
 
 def test_every_rank_ends_with_the_best_center_although_only_one_has_its_file(base, tmp_path):

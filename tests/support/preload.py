@@ -15,7 +15,7 @@ MODULES = """
     easgd.dashboard easgd.reporting.pictures easgd.exchange.client.connector
     torch._dynamo torch.distributed.fsdp torch.distributed.checkpoint torch.distributed.optim torch.distributed.run
     torch.profiler._cupti_monitor torch.utils.serialization numpy.ctypeslib encodings.idna encodings.latin_1
-    matplotlib.backends.backend_agg lightning peft trl.trainer.sft_trainer transformers.models.llama.modeling_llama
+    matplotlib.backends.backend_agg lightning peft peft.utils.transformers_weight_conversion trl.trainer.sft_trainer transformers.models.llama.modeling_llama
     transformers.models.distilbert.modeling_distilbert transformers.models.bert.tokenization_bert
     hypothesis.strategies pytest support.centers support.hub support.settings support.toy
 """.split()  # noqa: SIM905
@@ -28,6 +28,10 @@ with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
             importlib.import_module(name)
 # Hydra finds its plugins and builds its parser's tables when it is first used.
 load(["+experiment=quadratic", "train.epochs=0.5", "run.dir=/a", "easgd.wire=int8"])
+with suppress(ImportError):  # the first `from_pretrained` compiles hundreds of patterns for this
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    get_checkpoint_conversion_mapping("llama")
 assert not torch.cuda.is_initialized()
 gc.freeze()
 gc.set_threshold(20_000)  # by default it collects after every 700 new objects

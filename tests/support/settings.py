@@ -1,6 +1,6 @@
 """Hydra takes longer to compose a toy run's settings than the run takes to train, so the tests' ranks share that work.
 
-`test_settings.py` checks that the result is the same. The upgrade tests and each `Program` take no shortcut.
+`test_settings.py` checks that the result is the same. The pinned defaults and each `Program` take no shortcut.
 """
 
 from unittest import mock
@@ -11,6 +11,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
 from easgd.cli import settings
+from easgd.training.history import EARLIER_DEFAULTS
 from support.shared import once
 
 
@@ -18,7 +19,7 @@ def quick_load(overrides, config_dir=None, generation=None):
     """Like `settings.load`. Files are merged once for each experiment, and values checked once for each command."""
     folders = [text.removeprefix("run.dir=") for text in overrides if text.startswith("run.dir=/")]
     shared = [text for text in overrides if not text.startswith("run.dir=/")]
-    files = config_dir and config_dir.resolve(), generation
+    files = config_dir and config_dir.resolve(), generation, EARLIER_DEFAULTS
     compose = settings._compose
 
     def compose_from_merged_files(configs, overrides, config_dir):

@@ -13,12 +13,13 @@ import torch
 import yaml
 
 from easgd import train
-from easgd.cli import settings
+from easgd.cli import settings, upgrade
 from easgd.cli.upgrade import RunSettings
 from easgd.training.history import EARLIER_DEFAULTS
 from support import pins, runs
 from support.centers import Center
 from support.processes import Child, free_port
+from support.settings import quick_load
 
 SHORT = ["train.epochs=0.1", "log.paths_every_steps=null"]
 ALLREDUCE, ALLREDUCE_DIR = ["+experiment=own", *SHORT], "outputs/own-e4c26574"
@@ -67,7 +68,7 @@ def node(tmp_path, monkeypatch):
 def later(tmp_path, monkeypatch):
     """Makes this a release with the defaults in CHANGES. Returns its configs and its history, for other processes."""
     configs = shutil.copytree(settings.CONFIGS, tmp_path / "configs")
-    before = settings.load(["+experiment=quadratic"])[0].flat()
+    before = quick_load(["+experiment=quadratic"])[0].flat()
     for name, changes in CHANGES.items():
         tree = yaml.safe_load((configs / name).read_text())
         for key, value in changes.items():
@@ -75,6 +76,7 @@ def later(tmp_path, monkeypatch):
             (tree if section == "exchange" else tree.setdefault(section, {}))[field] = value
         (configs / name).write_text("# @package _global_\n" * name.startswith("experiment") + yaml.safe_dump(tree))
     monkeypatch.setattr(settings, "CONFIGS", configs)
+    monkeypatch.setattr(upgrade, "load", quick_load)
     EARLIER_DEFAULTS.append({name: {key: before[key] for key in changes} for name, changes in CHANGES.items()})
     yield configs, list(EARLIER_DEFAULTS)
     EARLIER_DEFAULTS.pop()
@@ -83,6 +85,7 @@ def later(tmp_path, monkeypatch):
 def trainer(release, folder, arguments):
     if release:
         settings.CONFIGS, EARLIER_DEFAULTS[:] = release
+    upgrade.load = quick_load
     os.chdir(folder)
     sys.argv = ["easgd.train", "--config-dir", str(OWN), *arguments]
     return train.main()
