@@ -5,6 +5,7 @@ import gc
 import importlib
 import multiprocessing.forkserver
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -56,9 +57,12 @@ def fork_server():
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the system hands out, any of which another test's connection may take before it is used."""
+    for port in random.SystemRandom().sample(range(10_000, 29_000), 100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no free port")
 
 
 def kill(process):

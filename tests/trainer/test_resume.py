@@ -58,7 +58,8 @@ def test_kills_at_arbitrary_moments_change_nothing(tmp_path, unbroken):
     folder = tmp_path / "run"
     for attempt in range(5):
         seen = len(runs.rows_seen(folder, 0))
-        ranks = runs.start(folder, "checkpoint.every_steps=1", step_seconds=0.03)
+        at_the_latest = [[attempt % 2, 10, "freeze"]] * (attempt + 1)  # or a late kill would find the run finished
+        ranks = runs.start(folder, "checkpoint.every_steps=1", faults=at_the_latest, step_seconds=0.03)
         wait_until(lambda seen=seen: len(runs.rows_seen(folder, 0)) >= seen + 3, "three more steps")
         time.sleep(0.011 * attempt)
         ranks[attempt % 2].signal(signal.SIGKILL)
