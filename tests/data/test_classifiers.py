@@ -112,7 +112,7 @@ def test_a_failure_leaves_an_earlier_output_whole(model, tmp_path):
 
 @pytest.mark.parametrize("exchange", ["allreduce", "server"])
 def test_multi_label_data_gives_figures_and_predictions_for_each_label(tmp_path, exchange):
-    settings = [write_texts(tmp_path / "texts.csv", 2), *SMALL, "train.epochs=10", f"exchange={exchange}"]
+    settings = [write_texts(tmp_path / "texts.csv", 2), *SMALL, "train.epochs=14", f"exchange={exchange}"]
     metrics = train(tmp_path / "run", "lstm", *settings)
     assert min(metrics[f"{figure}/{label}"] for figure in ("precision", "recall", "f1") for label in WORDS) > 0.8
     (tmp_path / "in.txt").write_text("the plum and the horse\n")

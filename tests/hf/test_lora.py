@@ -100,18 +100,18 @@ def test_rows_that_are_too_long_are_reported(base, tmp_path, caplog):
 def test_unlike_workers_send_only_the_adapter_and_count_every_byte(base, tmp_path):
     path = write_lines(tmp_path / "pairs.jsonl", [{"prompt": q, "completion": a} for q, a in PAIRS])
     center = Center(tmp_path / "center", "--linger", 600)
-    job = ["+experiment=lora", f"model.name={base}", f"data.train={path}", "optimizer.lr=0.02", "train.epochs=12"]
+    job = ["+experiment=lora", f"model.name={base}", f"data.train={path}", "optimizer.lr=0.02", "train.epochs=30"]
     with Proxy(center) as link:
         job += ["exchange=server", f"exchange.address={link.address}", f"run.dir={tmp_path / 'workers'}"]
         first = command("easgd.train", *job, "train.batch_size=8")
-        wait_until(lambda: center.status()["job"] or not first.running, "the job")
+        wait_until(lambda: center.status()["seeded"] or not first.running, "the job")
         first.signal(signal.SIGSTOP)  # or it might do the whole job alone
         second = command("easgd.train", *job, "train.batch_size=5", "train.accumulate=3")
         wait_until(lambda: len(center.status()["workers"]) == 2 or not second.running, "the second worker")
         first.signal(signal.SIGCONT)
         assert (first.wait(), second.wait()) == (0, 0), first.output + second.output
     summary = runs.summary(center.folder)
-    assert summary["samples"] == 12 * 90 and 0.8 * link.bytes_up < summary["bytes_sent"] <= link.bytes_up
+    assert summary["samples"] == 30 * 90 and 0.8 * link.bytes_up < summary["bytes_sent"] <= link.bytes_up
     for files in ((center.folder / "model").iterdir(), (tmp_path / "workers").rglob("last.pt")):
         assert all(b"embed_tokens.weight" not in file.read_bytes() for file in files)
     assert hub.load_adapter(base, center.folder / "model")

@@ -58,12 +58,12 @@ def test_a_hosted_center_leases_rows_to_unlike_nodes(tmp_path, patient_center):
     folder, kinds = tmp_path / "run", ["fsdp2"] * 2 + ["ddp"] * 3 + ["null"]
     options = {"nodes": [2, 3, 1], "per_rank": lambda rank: [f"easgd.island={kinds[rank]}"]}
     options |= {"faults": [[rank, 1, "wait-for-all"] for rank in range(6)], "step_seconds": 0.02}
-    runs.train(folder, "exchange=server", "easgd.rule=streaming", "easgd.tau=auto", "train.epochs=3", **options)
+    runs.train(folder, "exchange=server", "easgd.rule=streaming", "easgd.tau=auto", "train.epochs=8", **options)
     summary = runs.summary(folder)
-    assert (summary["workers"], summary["samples"]) == (3, 3 * 240) and summary["metrics"]["test"]["accuracy"] > 0.8
+    assert (summary["workers"], summary["samples"]) == (3, 8 * 240) and summary["metrics"]["test"]["accuracy"] > 0.8
     seen = [runs.rows_seen(folder, rank) for rank in range(6)]
     rows = [row for ranks in (seen[:2], seen[2:5], seen[5:]) for row in islands.rows_trained(*ranks)]
-    assert seen[0] != seen[1] and Counter(rows) == dict.fromkeys(range(240), 3)
+    assert seen[0] != seen[1] and Counter(rows) == dict.fromkeys(range(240), 8)
 
 
 @pytest.mark.e2e
