@@ -89,7 +89,7 @@ def streaming(rank):
         return islands.loss_of(model, 9, 9, rows=20 * islands.ROWS)
 
     untrained = held_out_loss()
-    for step in range(80 if worker else 40):
+    for step in range(120 if worker else 60):
         islands.train(model, optimizer, [step], worker, part, 2)
         time.sleep(0.01 * (rank == 1))
     optimizer.synchronize()

@@ -15,7 +15,8 @@ MODULES = """
     easgd.dashboard easgd.reporting.pictures easgd.exchange.client.connector
     torch._dynamo torch.distributed.fsdp torch.distributed.checkpoint torch.distributed.optim torch.distributed.run
     torch.profiler._cupti_monitor torch.utils.serialization numpy.ctypeslib encodings.idna encodings.latin_1
-    matplotlib.backends.backend_agg lightning peft peft.utils.transformers_weight_conversion trl.trainer.sft_trainer transformers.models.llama.modeling_llama
+    matplotlib.backends.backend_agg lightning peft peft.utils.transformers_weight_conversion
+    trl.trainer.sft_trainer transformers.models.llama.modeling_llama
     transformers.models.distilbert.modeling_distilbert transformers.models.bert.tokenization_bert
     hypothesis.strategies pytest support.centers support.hub support.settings support.toy
 """.split()  # noqa: SIM905
