@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from easgd import __version__
 from easgd.exchange.client.leases import LeaseQueue
 from easgd.protocol import messages as m
 from easgd.server.frozen import FrozenCenter
@@ -153,9 +154,12 @@ def test_another_model_or_data_set_is_refused_with_the_difference_named(change, 
 
 def test_another_protocol_version_is_named_on_both_sides():
     reply, _ = m.decode_reply(World().center.handle([b"easgd/7 {}"], 0))
-    assert "version is 3 in the center but 7 in the worker" in reply.reason
-    with pytest.raises(m.ProtocolError, match="3 in this worker but 7 in the center"):
+    assert "version is 4 in the center but 7 in the worker" in reply.reason
+    with pytest.raises(m.ProtocolError, match="4 in this worker but 7 in the center"):
         m.decode_reply([b"easgd/7 {}"])
+    for header, release in (b"easgd/3 {}", "0.1.0"), (m.encode(m.Refused(""))[0].replace(b"/4", b"/7"), __version__):
+        with pytest.raises(m.ProtocolError, match=f"this worker has {__version__} and the center has {release}"):
+            m.decode_reply([header])
 
 
 def test_the_worker_limit_counts_only_the_live_and_departures_are_forgotten():
@@ -277,7 +281,7 @@ def test_fuzzed_messages_get_a_reply_and_cost_other_workers_nothing(data):
     for _ in range(3):
         header = bytes(m.encode(data.draw(st.sampled_from(VALID)))[0])
         if data.draw(st.booleans()):
-            header = b"easgd/3 " + json.dumps(mutated(data, json.loads(header[8:]))).encode()
+            header = b"easgd/4 " + json.dumps(mutated(data, json.loads(header[8:]))).encode()
         else:
             at = data.draw(st.integers(0, len(header)))
             header = header[:at] + data.draw(st.binary(max_size=4)) + header[at + data.draw(st.integers(0, 9)) :]
@@ -295,7 +299,7 @@ def test_fuzzed_messages_get_a_reply_and_cost_other_workers_nothing(data):
 
 def test_deep_nesting_is_only_malformed():
     with pytest.raises(m.ProtocolError, match="malformed"):
-        m.decode_request([b'easgd/3 {"type":"Leave","x":' + b"[" * 1_000_000])
+        m.decode_request([b'easgd/4 {"type":"Leave","x":' + b"[" * 1_000_000])
 
 
 def test_a_snapshot_of_a_center_that_keeps_moving_is_whole_and_takes_no_copy_of_it(tmp_path, monkeypatch):

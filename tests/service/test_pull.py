@@ -94,6 +94,16 @@ def test_abandoned_pulls_do_not_hold_the_centers_memory_for_good():
     assert "no best one" in world.ask(m.PullStart("d", best=True)).reason
 
 
+def test_a_killed_pull_gives_way_to_the_next_and_a_slow_one_does_not():
+    (world := World()).join("a")
+    world.ask(m.PullStart("killed")), world.ask(m.PullStart("slow"))
+    world.now = 5
+    world.ask(m.PullAlive("slow"))
+    world.now = 7
+    assert [type(world.ask(m.PullStart(name))) for name in ("next", "fourth")] == [m.Offer, m.Pending]
+    assert isinstance(world.ask(m.PullPart("slow", "center", 0)), m.Chunk)
+
+
 def test_a_snapshot_is_of_one_moment_too(tmp_path, monkeypatch):
     service, save = Service(tmp_path, Limits(), snapshot_seconds=1e6), Snapshots.save
     monkeypatch.setattr(Keeper, "_is_due", lambda *_: False)

@@ -18,6 +18,8 @@ RETRY_SECONDS = 0.2
 SILENCE_SECONDS = 10.0
 """A connection on which no byte has come for this long, while a reply is due, is given up and dialled again."""
 MAX_SILENCE_SECONDS = 80.0
+ENDED_TIMEOUT = 15.0
+"""A center whose job has ended exits, so an outage after that is not ridden out."""
 
 
 class OutOfReachError(ExchangeError):
@@ -39,7 +41,7 @@ class _Request:
 
 
 class Channel:
-    """One thread drives it. Others may read its attributes, and bring its `deadline` forward."""
+    """One thread drives it. Others may read its attributes, and set `deadline` and `job_has_ended`."""
 
     def __init__(
         self,
@@ -52,6 +54,8 @@ class Channel:
         self.center = center
         self.deadline = math.inf
         """After this, nothing is waited for."""
+        self.job_has_ended = False
+        """The center has said so."""
         self.bytes_sent = 0
         self.bytes_moved = 0
         """The payloads that are known to have crossed, in either direction."""
@@ -152,6 +156,11 @@ class Channel:
         self._retry_at = now + RETRY_SECONDS
         # From the first failure, not the last reply: this process may itself have been frozen in between.
         began = now if self._down_since is None else self._down_since
+        if self.job_has_ended and now >= began + min(self._timeout, ENDED_TIMEOUT):
+            raise OutOfReachError(
+                f"{self.center} has ended its job and then stopped answering ({error}), before this worker had the "
+                "final model. The job's result is in the center's folder."
+            ) from error
         if now >= min(began + self._timeout, self.deadline):
             raise OutOfReachError(
                 f"{self.center} has been out of reach for {now - began:.0f} s ({error}). "

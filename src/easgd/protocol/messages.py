@@ -2,35 +2,47 @@
 
 A message is a header frame, `easgd/<version> <JSON>`, and for some kinds a frame of raw values. Every field is
 typed and bounded here, so that the center's logic meets only well-formed requests. Nothing is unpickled.
+
+A long header, such as one that lists a model's tensors, is deflated and sent in place of the values. So it crosses a
+link in segments as they do, and the largest frame does not limit it.
 """
 
 import math
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from easgd import __version__
 from easgd.core.fingerprint import Fingerprint
 from easgd.core.wire import Wire
 
-VERSION = 3
+VERSION = 4
+_EARLIER_RELEASES = dict.fromkeys((1, 2, 3), "0.1.0")
+"""By protocol version, for those whose messages do not name their release."""
 CHUNK_VALUES = 2**19
 """A model travels in chunks of at most this many values, so that no worker holds the center up for long."""
 MAX_FRAME_BYTES = 10 * CHUNK_VALUES
 MAX_SEALED_BYTES = MAX_FRAME_BYTES + 64
 """ZeroMQ measures a frame with what CURVE adds to it."""
+MAX_HEADER_BYTES = 2**16
+MAX_MESSAGE_BYTES = 2**28
+"""Of a header before it is deflated. That lists about a million tensors."""
 MAX_WINDOW = 4
 """The most whole chunks that one worker has in flight."""
 MAX_REQUESTS = 16
 """The most requests, however small."""
 MAX_TEMPLATE_BYTES = 2**26
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
-_SEGMENT = r"\.?[A-Za-z0-9_][A-Za-z0-9._-]{0,127}"
-FILE_PATTERN = rf"{_SEGMENT}(/{_SEGMENT}){{0,3}}"
+_SEGMENT = r"(?!\.\.?(/|\Z))[^/\\\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,255}"
+FILE_PATTERN = rf"{_SEGMENT}(/{_SEGMENT}){{0,15}}"
+"""Any printable path that stays inside its folder."""
 
 _PREFIX = f"easgd/{VERSION} ".encode()
+_DEFLATED = _PREFIX + b"deflated"
 
 Buffer = bytes | memoryview
 Frames = Sequence[Buffer]
@@ -39,10 +51,10 @@ Positive = Annotated[int, Meta(ge=1, le=2**53)]
 ChunkSize = Annotated[int, Meta(ge=1, le=CHUNK_VALUES)]
 Amount = Annotated[float, Meta(ge=0)]
 Name = Annotated[str, Meta(pattern=rf"\A{NAME_PATTERN}\Z")]
-Label = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]{0,512}\Z")]
+Label = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]*\Z")]
 FileName = Annotated[str, Meta(pattern=rf"\A{FILE_PATTERN}\Z")]
-Figures = Annotated[dict[Label, float], Meta(max_length=4096)]
-Settings = Annotated[dict[Label, Label], Meta(max_length=1024)]
+Figures = dict[Label, float]
+Settings = dict[Label, Label]
 Source = Literal["center", "latest", "candidate", "best"]
 """The first two are the same values, but only fetching the first is a sign of training."""
 Trained = Annotated[list[tuple[Count, Count, Count, Count]], Meta(max_length=4096)]
@@ -59,13 +71,14 @@ class ProtocolError(Exception):
 class Identity(Struct, frozen=True):
     """What all workers of a center must share."""
 
-    weights: Annotated[list[tuple[Label, Annotated[list[Count], Meta(max_length=16)]]], Meta(min_length=1)]
+    weights: Annotated[list[tuple[str, Annotated[list[Count], Meta(max_length=64)]]], Meta(min_length=1)]
+    """A tensor's name may be any text, since a `ModuleDict` takes any as a key."""
     dtype: Literal["float32", "float64"]
     data: Label | None = None
     settings: Settings = {}
     rule: Settings = {}
-    architecture: dict[Label, Label] = {}
-    constants: dict[Label, Fingerprint] = {}
+    architecture: dict[str, str] = {}
+    constants: dict[str, Fingerprint] = {}
     local: Settings = {}
     """The local step's settings, such as its weight decay. A worker may differ in these, and is warned."""
 
@@ -84,7 +97,7 @@ class Plan(Struct, frozen=True):
     patience: Positive | None
     settings: Settings
     """Those that later workers take from the job, as JSON values by key."""
-    config: Annotated[str, Meta(max_length=2**16)]
+    config: str
     untrained_loss: Amount | None = None
     """Roughly, as a measure by which a center is ruined."""
     has_lazy_order: bool = False
@@ -155,6 +168,8 @@ class Hello(Request, frozen=True):
     plan: Plan | None = None
     resume_info: ResumeInfo | None = None
     offers_template: bool = False
+    release: Label = __version__
+    """A center that speaks another version of the protocol looks for this, to name it."""
 
 
 class StatusRequest(Request, frozen=True):
@@ -182,6 +197,12 @@ class PullPart(Request, frozen=True):
     of: Literal["center", "template"]
     number: Annotated[int, Meta(ge=0, le=2**32)]
     """A part is `CHUNK_VALUES` of the center's values, or of the template's bytes."""
+
+
+class PullAlive(Request, frozen=True):
+    """On a slow link one part takes long, so this tells the center that the pull is still there."""
+
+    id: Name
 
 
 class PullEnd(Request, frozen=True):
@@ -333,6 +354,7 @@ class Ok(Reply, frozen=True):
 
 class Refused(Reply, frozen=True):
     reason: str
+    release: Label = __version__
 
 
 class Rejected(Reply, frozen=True):
@@ -354,7 +376,7 @@ class Done(Reply, frozen=True):
 class Offer(Reply, frozen=True):
     """The center that is frozen for a pull."""
 
-    weights: list[tuple[Label, list[Count]]]
+    weights: list[tuple[str, list[Count]]]
     dtype: Literal["float32", "float64"]
     exchanges: Count
     step: Count | None = None
@@ -381,7 +403,7 @@ class Rejoin(Reply, frozen=True):
 class Reorder(Reply, frozen=True):
     """The job has the same tensors in this order. Ask again in it."""
 
-    names: list[Label]
+    names: list[str]
 
 
 class Origin(Struct, frozen=True):
@@ -438,7 +460,7 @@ class Status(Reply, frozen=True):
     status: dict[str, Any]
 
 
-PullRequest = PullStart | PullPart | PullEnd
+PullRequest = PullStart | PullPart | PullAlive | PullEnd
 _OfAMember = Seed | Fetch | Follow | Push | Diverged | Report | Upload | UploadTemplate | Leave
 AnyRequest = Hello | StatusRequest | Look | Order | PullRequest | _OfAMember
 _ToTheOwner = Status | Rejected | Pending | Done | Offer
@@ -451,8 +473,14 @@ _replies: msgspec.json.Decoder[AnyReply] = msgspec.json.Decoder(AnyReply)
 
 
 def encode(message: Request | Reply, payload: Buffer = b"") -> list[Buffer]:
-    header = _PREFIX + _encoder.encode(message)
-    return [header, payload] if len(payload) else [header]
+    text = _encoder.encode(message)
+    if len(payload):
+        return [_PREFIX + text, payload]
+    if len(text) > MAX_MESSAGE_BYTES:
+        raise ProtocolError(
+            f"the names of the tensors and the settings take {len(text):,} bytes; the limit is {MAX_MESSAGE_BYTES:,}"
+        )
+    return [_PREFIX + text] if len(text) <= MAX_HEADER_BYTES else [_DEFLATED, zlib.compress(text, level=1)]
 
 
 def decode_request(frames: Frames) -> tuple[AnyRequest, Buffer]:
@@ -464,22 +492,37 @@ def decode_reply(frames: Frames) -> tuple[AnyReply, Buffer]:
 
 
 def _decode(frames: Frames, decoder: msgspec.json.Decoder[T], here: str, there: str) -> tuple[T, Buffer]:
-    if len(frames) not in (1, 2) or max(map(len, frames)) > MAX_FRAME_BYTES:
-        raise ProtocolError(f"a message is one or two frames of at most {MAX_FRAME_BYTES} bytes")
+    if len(frames) not in (1, 2):
+        raise ProtocolError("a message is one or two frames")
     header = bytes(frames[0])
     if not header.startswith(_PREFIX):
-        if other := re.match(rb"easgd/(\d{1,9}) ", header):
-            raise ProtocolError(
-                f"the protocol version is {VERSION} in {here} but {int(other[1])} in {there}; "
-                "install the same release of easgd on both"
-            )
-        raise ProtocolError(f"{there} sent something that is not an easgd message")
+        raise ProtocolError(_describe_stranger(header, here, there))
+    payload = frames[1] if len(frames) == 2 else b""
+    if len(header) > MAX_FRAME_BYTES or (header != _DEFLATED and len(payload) > MAX_FRAME_BYTES):
+        raise ProtocolError(f"a frame is at most {MAX_FRAME_BYTES} bytes")
     try:
-        return decoder.decode(header[len(_PREFIX) :]), frames[1] if len(frames) == 2 else b""
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        if header == _DEFLATED:  # one that is too long is cut short, and so is malformed
+            return decoder.decode(zlib.decompressobj().decompress(payload, MAX_MESSAGE_BYTES)), b""
+        return decoder.decode(header[len(_PREFIX) :]), payload
+    except (msgspec.DecodeError, UnicodeError, RecursionError, zlib.error) as error:
         raise ProtocolError(f"{there} sent a malformed message: {str(error)[:200]!r}") from None
 
 
+def _describe_stranger(header: bytes, here: str, there: str) -> str:
+    if not (other := re.match(rb"easgd/(\d{1,9}) ", header)):
+        return f"{there} sent something that is not an easgd message"
+    named = re.search(rb'"release":"([\w.+-]{1,32})"', header)
+    release = named[1].decode() if named else _EARLIER_RELEASES.get(int(other[1]), "a later release")
+    return (
+        f"the protocol version is {VERSION} in {here} but {int(other[1])} in {there}; "
+        f"install the same release of easgd on both, since {here} has {__version__} and {there} has {release}"
+    )
+
+
 def finite(figures: Mapping[str, float]) -> dict[str, float]:
-    """The figures that JSON can carry."""
-    return {name: float(value) for name, value in figures.items() if math.isfinite(value)}
+    """The figures that JSON can carry, under names that a terminal can show."""
+    return {escaped(name): float(value) for name, value in figures.items() if math.isfinite(value)}
+
+
+def escaped(text: str) -> str:
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

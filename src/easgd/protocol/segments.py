@@ -13,7 +13,7 @@ several messages. Each is a list of frames, of one of these kinds:
 
 import re
 
-from easgd.protocol.messages import MAX_FRAME_BYTES, Buffer, Frames, ProtocolError
+from easgd.protocol.messages import MAX_FRAME_BYTES, MAX_MESSAGE_BYTES, Buffer, Frames, ProtocolError
 
 SEGMENT = b"+"
 MAX_SEGMENTS = 256
@@ -34,7 +34,7 @@ def cut(message: Frames, segment_bytes: int) -> list[list[Buffer]]:
     if len(message) == 1:
         return [list(message)]
     header, payload = message[0], memoryview(message[1])
-    size = max(segment_bytes, -(-len(payload) // MAX_SEGMENTS))
+    size = max(min(segment_bytes, MAX_FRAME_BYTES), -(-len(payload) // MAX_SEGMENTS))
     *leading, rest = (payload[start : start + size] for start in range(0, len(payload), size))
     messages: list[list[Buffer]] = [[SEGMENT, segment] for segment in leading]
     return [*messages, [header, rest]]
@@ -47,8 +47,8 @@ class Assembly:
         self._data = bytearray()
 
     def add(self, segment: Buffer) -> None:
-        if len(self._data) + len(segment) > MAX_FRAME_BYTES:
-            raise ProtocolError(f"a payload is at most {MAX_FRAME_BYTES} bytes")
+        if len(self._data) + len(segment) > MAX_MESSAGE_BYTES:
+            raise ProtocolError(f"a payload is at most {MAX_MESSAGE_BYTES} bytes")
         self._data += segment
 
     def complete(self, message: Frames) -> Frames:

@@ -10,7 +10,7 @@ from easgd.core.constants import compare_constants
 from easgd.core.identity import identity_difference, local_difference
 from easgd.core.layout import plain_name
 from easgd.core.manifest import have_names, names_in
-from easgd.protocol.messages import Identity
+from easgd.protocol.messages import Identity, escaped
 from easgd.rules import choose_coupling
 
 SIDES = "this worker", "the job"
@@ -48,7 +48,7 @@ def warning_for(worker: Identity, job: Identity) -> str | None:
         compare_constants(worker.constants, job.constants, *SIDES)[1],
         local_difference(worker.local, job.local, *SIDES),
     )
-    return ". ".join(filter(None, warnings)) or None
+    return escaped(". ".join(filter(None, warnings))) or None
 
 
 def from_snapshot(identity: dict[str, Any], config_yaml: str) -> Identity:

@@ -70,9 +70,13 @@ def identity_of(
         "local": local or {},
     }
     try:
-        return msgspec.convert(fields, m.Identity)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"a name or setting is too long for the center, or is not printable: {error}") from None
+        identity = msgspec.convert(fields, m.Identity)
+        m.encode(m.Look(0, 1, identity))
+    except UnicodeError as error:
+        raise UsageError(f"a center takes only valid Unicode, which {getattr(error, 'object', '')!r} is not") from None
+    except (msgspec.ValidationError, m.ProtocolError) as error:
+        raise UsageError(f"a center cannot take this model or its settings: {error}") from None
+    return identity
 
 
 def dial(address: Address, keys: Keys | None, worker: str, timeout: float) -> Driver:

@@ -114,6 +114,7 @@ class HeartbeatLane:
             is_active = report.steps != self._answered_steps or report.waits_for_link
             self._answered_steps = report.steps
             self._news.absorb(session, reply, is_in_step=is_active and self._session.phase == "member")
+            self.channel.job_has_ended = self._transfers.channel.job_has_ended = reply.summary is not None
             self._leases.absorb(report, reply)
         else:
             # Only the other lane joins. Asking again from there gets the same answer, in its place among the transfers.

@@ -64,6 +64,8 @@ class Client:
     def _note_outage(self, cause: LinkDownError | None) -> None:
         with self._lock:
             self._links_down += 1 if cause else -1
+            if cause and self.transfers.channel.job_has_ended:
+                return
             if cause and self._links_down == 1:
                 logger.warning("Cannot reach %s (%s); trying again for up to %g s", self.center, cause, self._timeout)
             elif not self._links_down:

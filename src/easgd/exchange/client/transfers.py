@@ -123,7 +123,7 @@ def upload(session: Session, ticket: int, folder: Path) -> Iterator[Call]:
     for path in paths:
         name = path.relative_to(folder).as_posix()
         if not re.fullmatch(m.FILE_PATTERN, name):
-            raise UsageError(f"the task exported {name!r}; a center takes only letters, digits and ._- in a name")
+            raise UsageError(f"the task exported {name!r}; a center takes no backslash or control character in a name")
         with path.open("rb") as file:
             for offset in range(0, max(1, path.stat().st_size), m.CHUNK_VALUES):
                 data = file.read(m.CHUNK_VALUES)
