@@ -17,6 +17,7 @@ import torch
 
 import easgd
 from benchmarks.faults.invariants import Invariants
+from benchmarks.simulator.center import FULL
 from benchmarks.simulator.network import Mishap, Route
 from benchmarks.simulator.scheduler import Program
 from benchmarks.simulator.world import World
@@ -36,6 +37,8 @@ LONGEST_FAULT_SECONDS = 45.0
 FAULTY_SECONDS = 900.0
 CALM_SECONDS = 900.0
 """A job that has not ended this long after its faults have stopped counts as hanging."""
+FULL_AT_THE_END_CHANCE = 0.3
+"""For each job."""
 MISHAPS = dict(zip(get_args(Mishap), (6, 6, 0.2, 6, 6, 6), strict=True))
 KINDS = {
     "kill": 3,
@@ -58,7 +61,7 @@ RULES = [
 
 @dataclass
 class Machine:
-    """Its worker is started again after it is killed, or has given up after too many divergences."""
+    """Its worker is started again after it is killed, or has given up after too many divergences or a full disk."""
 
     number: int
     route: Route
@@ -80,6 +83,7 @@ class Trial:
         self._budget = budget
         self._faults_until = 0.0 if is_calm else FAULTY_SECONDS
         self._center_fault: str | None = None
+        self._ends_on_a_full_disk = not is_calm and random.Random(f"end {seed}").random() < FULL_AT_THE_END_CHANCE
         self._invariants = Invariants(self.world, budget, FRAGMENTS)
         self._machines = [Machine(number, Route(round_trip=0.05)) for number in range(len(STEP_SECONDS))]
 
@@ -88,6 +92,8 @@ class Trial:
             for machine in self._machines:
                 machine.route.mishap = self._mishap
                 self._start(machine)
+            if self._ends_on_a_full_disk:
+                self._fill_the_disk_at_the_export()
             while not self._has_ended():
                 assert self._clock.now() < FAULTY_SECONDS + CALM_SECONDS, f"it hangs: {self.world.center.status()}"
                 self._clock.sleep(self._chance.uniform(0, 2 * SECONDS_BETWEEN_FAULTS))
@@ -103,10 +109,25 @@ class Trial:
             assert loss < MAX_LOSS, f"the job has learnt little: its loss is {loss}"
             return {"loss": loss, "events": self._clock.events}
 
+    def _fill_the_disk_at_the_export(self) -> None:
+        center = self.world.center
+        watch = center.watch
+
+        def fill(request: Frames, answer: Callable[[], Frames]) -> Frames:
+            if b'"type":"Upload"' in request[0] and self._ends_on_a_full_disk:
+                self._ends_on_a_full_disk = False
+                self.inflicted["full disk at the end"] += 1
+                center.disk.is_full = True
+                mend = partial(setattr, center.disk, "is_full", False)
+                self._clock.call_at(self._clock.now() + self._chance.uniform(1, 2 * LONGEST_FAULT_SECONDS), mend)
+            return watch(request, answer)
+
+        center.watch = fill
+
     def _is_faulty(self) -> bool:
         """A center whose job has ended is left alone, since a real one would have exited."""
         job = self.world.center.machine.job
-        return self._clock.now() < self._faults_until and not (job and job.training_is_over())
+        return self._clock.now() < self._faults_until and not (job and job.outcome)
 
     def _has_ended(self) -> bool:
         programs = [machine.program for machine in self._machines]
@@ -138,7 +159,7 @@ class Trial:
         for machine in self._machines:
             result = machine.program.result
             if result.done() and machine.fault != "kill" and (error := result.exception()):
-                if not isinstance(error, easgd.DivergedError):
+                if not isinstance(error, easgd.DivergedError) and FULL not in str(error):
                     raise error
                 self._clock.kill(machine.program.host)
                 self._start(machine)

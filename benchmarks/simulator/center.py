@@ -2,9 +2,9 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from easgd.reporting.summary import Summary
 from easgd.server.center import Center
 from easgd.server.keeper import SNAPSHOT_SECONDS, Keeper
 from easgd.server.members import Limits
+from easgd.util.disk import WriteError
 
 FULL = "No space left on device"
 
@@ -30,7 +31,6 @@ class Disk:
         self.curves: defaultdict[str, list[tuple[int, dict[str, float]]]] = defaultdict(list)
         self.export: dict[str, bytearray] | None = None
         self.changes: object = None
-        self._incoming: defaultdict[int, defaultdict[str, bytearray]] = defaultdict(lambda: defaultdict(bytearray))
 
     def save(self, state: dict[str, Any], center: Iterable[Tensor]) -> bool:
         self.error = FULL if self.is_full else None
@@ -39,7 +39,7 @@ class Disk:
         return not self.is_full
 
     def begin(self, plan: m.Plan, resumed_at: int) -> None:
-        self._incoming.clear()
+        pass
 
     def note_change(self, plan: m.Plan, at: int, changes: object, reopens: bool) -> None:
         self.changes = changes
@@ -47,14 +47,14 @@ class Disk:
     def add_points(self, run: str, step: int, scalars: dict[str, float]) -> None:
         self.curves[run].append((step, scalars))
 
-    def add_to_export(self, ticket: int, name: str, offset: int, data: bytes) -> None:
-        self._incoming[ticket][name][offset : offset + len(data)] = data
-
-    def conclude(self, ticket: int, summary: Summary) -> Callable[[], Summary | None]:
+    def publish(self, files: Mapping[str, bytearray], summary: Summary) -> Future[None]:
+        written = Future[None]()
         if self.is_full:
-            return lambda: replace(summary, status="failed", error=FULL)
-        self.export = self._incoming[ticket]
-        return lambda: summary
+            written.set_exception(WriteError(f"could not write the model ({FULL})"))
+        else:
+            self.export = dict(files)
+            written.set_result(None)
+        return written
 
 
 class VirtualCenter:

@@ -8,12 +8,10 @@ Any address but loopback needs a token, from EASGD_TOKEN or a file. The same com
 import argparse
 import ipaddress
 import logging
-import math
 import re
 import shlex
 import socket
 import sys
-import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -31,10 +29,40 @@ from easgd.server.metrics import serving_metrics
 from easgd.server.service import Service
 from easgd.server.zmq_front import ZmqFront
 from easgd.util.checks import require
+from easgd.util.clock import SYSTEM_CLOCK
 from easgd.util.logs import log_to_file
 from easgd.util.signals import StopRequest
 
 logger = logging.getLogger("easgd")
+
+RECOVERY_LINGER_SECONDS = 15.0
+
+
+class ExitRule:
+    """A center exits once its job has ended, its weights are on disk, and nobody is waiting for them."""
+
+    def __init__(self, service: Service, linger: float) -> None:
+        self._service = service
+        self._linger = linger
+        self._exit_at: float | None = None
+        self._has_warned = False
+
+    def is_due(self, now: float) -> bool:
+        service = self._service
+        if (outcome := service.outcome()) is None:
+            self._exit_at = None  # its owner may have extended it
+            return False
+        if cause := service.why_unsaved():
+            if not self._has_warned:
+                logger.warning("The job has ended, but %s. It stays up until it can; `easgd pull` gets them.", cause)
+                self._has_warned = True
+            # Whoever frees the space may be about to pull, and the export needs one more try.
+            self._exit_at = now + max(self._linger, RECOVERY_LINGER_SECONDS)
+        if self._exit_at is None:
+            self._exit_at = now + self._linger
+        # A job may have failed because of a worker that is stuck, and will never leave.
+        is_awaited = service.is_being_pulled() or (outcome.succeeded and service.expects_workers())
+        return now > self._exit_at and not is_awaited and not service.holds_unsaved_weights()
 
 
 def join_lines(listening: Address, has_token: bool) -> str:
@@ -91,22 +119,10 @@ def serve(arguments: argparse.Namespace) -> int:
         int(arguments.max_workers),
         int(arguments.max_parameters),
         arguments.stall,
-        arguments.job_id,
+        job_id=arguments.job_id,
     )
     stop, keys = StopRequest(), Keys.find(arguments.token_file)
     metrics = arguments.metrics and Address.parse("127.0.0.1:" * arguments.metrics.isdigit() + arguments.metrics)
-    ended_at = math.inf
-
-    def is_over() -> bool:
-        nonlocal ended_at
-        if (outcome := service.outcome()) is None:
-            ended_at = math.inf  # its owner may have extended it
-            return bool(stop)
-        ended_at = min(ended_at, time.monotonic())
-        # A job may have failed because of a worker that is stuck, and will never leave.
-        is_awaiting = service.is_being_pulled() or (outcome.succeeded and service.expects_workers())
-        return bool(stop) or (time.monotonic() > ended_at + arguments.linger and not is_awaiting)
-
     with closing(ZmqFront(Address.parse(arguments.listen), keys)) as front, ExitStack() as cleanup:
         service = Service(arguments.dir, limits, arguments.snapshot_every)
         try:
@@ -117,9 +133,12 @@ def serve(arguments: argparse.Namespace) -> int:
                 logger.info("Its metrics are at http://%s/metrics", served_at)
             if service.outcome() is None:
                 logger.info("%s", join_lines(front.address, bool(keys)))
-            front.serve(service, until=is_over)
+            exit_rule = ExitRule(service, arguments.linger)
+            front.serve(service, until=lambda: bool(stop) or exit_rule.is_due(SYSTEM_CLOCK.now()))
         finally:
             summary = service.close()
+    if cause := service.why_unsaved():
+        raise OSError(f"{cause}; what it has gained since its last snapshot is lost")
     logger.info("%s", summary.describe(arguments.dir) if summary else "The center has stopped.")
     if summary and summary.error:
         raise OSError(summary.error)

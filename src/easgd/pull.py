@@ -34,6 +34,9 @@ from easgd.protocol import messages as m
 from easgd.protocol.connection import Connection
 from easgd.reporting.summary import format_metrics
 from easgd.server import stopped
+from easgd.server.pulls import ALIVE_SECONDS
+from easgd.util.clock import Timer
+from easgd.util.disk import writing
 from easgd.util.errors import ExchangeError, UsageError
 from easgd.util.files import atomic_folder, write_json
 from easgd.util.memory import bytes_of
@@ -74,10 +77,14 @@ def _download_once(connection: Connection, start: m.PullStart, wait: float) -> P
     parts += [(m.PullPart(start.id, "template", n), part) for n, part in enumerate(files.split(m.CHUNK_VALUES))]
     parts, total = [(request, part) for request, part in parts if len(part)], center.nbytes + files.nbytes
     ticker, before = Ticker(), connection.channel.bytes_moved
+    since_alive = Timer(connection.clock)
     for request, _ in parts[: m.MAX_WINDOW]:
         connection.channel.send(request)
     for index, (_, part) in enumerate(parts):
-        while (answer := connection.poll()) is None:
+        while (answer := connection.poll()) is None or isinstance(answer.reply, m.Ok):
+            if since_alive.seconds > ALIVE_SECONDS:
+                connection.channel.send(m.PullAlive(start.id))
+                since_alive.restart()
             moved = connection.channel.bytes_moved - before
             ticker.show("Pulling the model", min(1.0, moved / total), moved)
         if not isinstance(answer.reply, m.Chunk) or len(answer.payload) != part.nbytes:
@@ -109,7 +116,7 @@ def write(pulled: Pulled, best: bool, output: Path) -> None:
     weights = dict(zip((name for name, _ in offer.weights), split(pulled.center, offer.weights), strict=True))
     weights |= {name: weights[name].clamp(min=0) for name in variances_among(weights)}
     check_output(output)
-    with atomic_folder(output) as folder:
+    with writing(f"the model to {output}"), atomic_folder(output) as folder:
         if pulled.template:
             lacking = template.fill(pulled.template, weights, folder)
         else:

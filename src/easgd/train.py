@@ -11,6 +11,7 @@ import os
 import sys
 import time
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import torch.distributed as dist
@@ -44,7 +45,8 @@ def _report(error: Exception, launch: Launch) -> None:
         print_error(error)
     if error_file:
         details = {"py_callstack": str(error), "timestamp": str(int(time.time()))}
-        Path(error_file).write_text(json.dumps({"message": {"message": str(error), "extraInfo": details}}))
+        with suppress(OSError):  # the disk may be full
+            Path(error_file).write_text(json.dumps({"message": {"message": str(error), "extraInfo": details}}))
 
 
 def main() -> int:

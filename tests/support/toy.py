@@ -3,6 +3,7 @@
 TOY_FAULTS is JSON: a list of [rank, batches seen by this process, action]. Each fires once for each TOY_LOG folder.
 """
 
+import errno
 import json
 import os
 import resource
@@ -117,7 +118,17 @@ def fill_the_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
 
 
+def fail_every_sync():
+    """As a full network disk does. A limit on the size of files would also cut off the test's view of the output."""
+
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    os.fsync = fail
+
+
 ACTIONS = {
+    "fail-every-sync": fail_every_sync,
     "kill": die,
     "kill-while-writing": die_while_writing,
     "kill-before-renaming": die_before_renaming,

@@ -1,5 +1,7 @@
 """A center's state machine with a clock that the test moves, and workers that are only their messages."""
 
+from concurrent.futures import Future
+
 import torch
 
 from easgd.protocol import messages as m
@@ -28,11 +30,10 @@ class Notebook:
     def add_points(self, *point):
         self.points.append(point)
 
-    def add_to_export(self, ticket, name, offset, data):
-        self.files[name] = data
-
-    def conclude(self, ticket, summary):
-        return lambda: summary
+    def publish(self, files, summary):
+        self.files, written = dict(files), Future()
+        written.set_result(None)
+        return written
 
 
 class World:

@@ -3,6 +3,7 @@
 import logging
 import sys
 import threading
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -12,11 +13,9 @@ logger = logging.getLogger("easgd")
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        try:
+        with suppress(OSError):  # the terminal has gone or its file's disk is full, which is no reason to lose the run
             tqdm.write(("Warning: " if warning else "") + record.getMessage(), sys.stderr if warning else sys.stdout)
             sys.stdout.flush()
-        except OSError:  # the terminal has gone, which is no reason to lose the run
-            self.handleError(record)
 
 
 def log_to_console(leads_node: bool) -> None:

@@ -5,6 +5,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -73,9 +74,13 @@ def template_of(
 ) -> bytes:
     """A collective, which gives the leader the result. It is empty if the export cannot be made into a template."""
     why = "it keeps its weights in no safetensors file, or its other files are too large"
-    with tempfile.TemporaryDirectory() as name:
-        exports, probes = (Path(name, "0"), Path(name, "1")), (Path(name, "probe-0"), Path(name, "probe-1"))
+    with ExitStack() as cleanup:
         try:
+            made_folders: list[str] = []
+            _together(island, lambda: made_folders.append(cleanup.enter_context(tempfile.TemporaryDirectory())))
+            name = made_folders[0]
+            exports = Path(name, "0"), Path(name, "1")
+            probes = Path(name, "probe-0"), Path(name, "probe-1")
             for number, folder in enumerate(exports):
                 probe = template.fill_with_probe_(layout.empty(), 2 * island.rank + number)
                 for action in (

@@ -25,6 +25,7 @@ from easgd.optim.controls import Controls
 from easgd.optim.meter import Meter
 from easgd.optim.optimizer import ElasticOptimizer
 from easgd.protocol import messages as m
+from easgd.reporting.scoreboard import warn_if_missing
 from easgd.reporting.summary import Summary
 from easgd.util.checks import require
 from easgd.util.clock import Timer
@@ -67,6 +68,7 @@ class ElasticSampler(Sampler[list[int]]):
         evaluate: Returns figures by name. The center asks one worker at a time, whose model meanwhile holds the center.
         evaluate_every: In the job's steps. Default: each epoch. The last center is always evaluated.
         best: The figure that picks the final center among those evaluated. Default: the last one is final.
+            If `evaluate` gives no such figure, the last one is final too, and the workers and the center warn of it.
         maximize: Whether more of that figure is better.
         export: Saves the model, which holds the final center, in the given folder. The center gets those files.
             Default: the trained tensors by name, in model.safetensors, or in trained.safetensors if others are frozen.
@@ -117,7 +119,7 @@ class ElasticSampler(Sampler[list[int]]):
             budget=budget,
             per_epoch=per_epoch,
             evaluate_every=(evaluate_every or per_epoch) if evaluate else budget,
-            metric=best or "",
+            metric=m.escaped(best or ""),
             maximize=maximize,
             patience=None,
             settings=_as_json(proposed),
@@ -264,6 +266,7 @@ class ElasticSampler(Sampler[list[int]]):
             logger.warning(
                 "This center's job had no data left. `easgd control` extends it; a new job needs another --dir."
             )
+        warn_if_missing(self._plan.metric, summary.metrics.get("val", {}))
         self._controls.finish_with(self._share.final_center())
         self.summary = summary
 
@@ -296,7 +299,10 @@ class ElasticSampler(Sampler[list[int]]):
             self._export_center(center, export_to)
             return {}
         with self._controls.holding(center), reporting_forward_passes(self._share.beat):
-            return {name: float(value) for name, value in self._evaluate().items()} if self._evaluate else {}
+            metrics = {name: float(value) for name, value in self._evaluate().items()} if self._evaluate else {}
+        if metrics:
+            warn_if_missing(self._plan.metric, m.finite(metrics))
+        return metrics
 
     def _export_center(self, center: Tensor, folder: Path) -> None:
         with self._controls.holding(center), reporting_forward_passes(self._share.beat):
@@ -333,7 +339,4 @@ def _check_sizes(rows: int | None, epochs: float | None, steps: int | None, **co
 
 
 def _as_json(values: Mapping[str, Any]) -> dict[str, str]:
-    texts = {key: json.dumps(value, sort_keys=True) for key, value in values.items()}
-    for key, text in texts.items():
-        require(len(text) <= 512, key, f"{text[:40]}...", "at most 512 characters of JSON")
-    return texts
+    return {key: json.dumps(value, sort_keys=True) for key, value in values.items()}

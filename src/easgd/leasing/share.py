@@ -8,6 +8,7 @@ import logging
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -24,6 +25,7 @@ from easgd.optim.controls import Controls
 from easgd.protocol import messages as m
 from easgd.reporting.summary import Summary
 from easgd.util.clock import SYSTEM_CLOCK, Timer
+from easgd.util.disk import WriteError, write_patiently, writing
 
 logger = logging.getLogger("easgd")
 
@@ -86,6 +88,8 @@ class JobShare:
         self.evaluations: deque[m.Evaluation] = deque(maxlen=MAX_POINTS)
         """The job's, for the loop to take, once it has asked to `hear_of_evaluations`."""
         self.ends_job = False
+        self.disk_patience = 0.0
+        """Seconds for which it tries to write the export. A center that outlives this worker needs none."""
         self._known = _JobState()
         self._shared_plan = plan if self._island.size == 1 else None
         self._download: Download | None = None
@@ -243,9 +247,27 @@ class JobShare:
 
     def _export(self, center: Tensor) -> dict[str, float]:
         """Each rank gets a folder, and the leader's is sent."""
-        with tempfile.TemporaryDirectory() as name:
-            metrics = self._hooks.evaluate(center, folder := Path(name))
-            leave_out_frozen(folder, self._controls.layout, center, self._island)
+        metrics: dict[str, float] = {}
+        folder = Path()
+        with ExitStack() as cleanup:
+
+            def write() -> None:
+                nonlocal folder
+                cleanup.close()
+                self.beat()
+                with writing("the export to its temporary folder"):
+                    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+                    metrics.update(self._hooks.evaluate(center, folder))
+                    leave_out_frozen(folder, self._controls.layout, center, self._island)
+
+            def gather(own: T) -> list[T]:
+                return self._island.poll("exporting", lambda: own)
+
+            try:
+                write_patiently(write, self.disk_patience, gather, lambda: False, self.clock)
+            except WriteError as error:
+                advice = "Free some space or set TMPDIR, and start it again; the center has the job's weights."
+                raise WriteError(f"this worker {error}. {advice}") from error
             uploads = [self._dispatcher.upload(folder)] if self._dispatcher else []
             while self._island.decide("exporting", lambda: not self._leader().is_done(uploads[0])):
                 self.beat()

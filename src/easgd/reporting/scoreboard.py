@@ -21,6 +21,16 @@ RUINED = (
 )
 
 
+def warn_if_missing(metric: str, metrics: Mapping[str, float]) -> None:
+    if metric and metric not in metrics:
+        logger.warning(
+            "The best center is chosen by %r, but the evaluation has no such figure, or no finite one (it has: %s). "
+            "If none has, the last center is exported, and not the best.",
+            metric,
+            ", ".join(list(metrics)[:20]) or "none",
+        )
+
+
 @dataclass
 class Best:
     """The best center so far. It is saved with every checkpoint, so it is there whichever one a run resumes from."""
@@ -78,6 +88,7 @@ class Scoreboard:
             self.best.evaluations_since += 1
         improved = not is_ruined and self.best.consider(metrics, at.steps, center, self.plan)
         if metrics:
+            warn_if_missing(self.plan.metric, metrics)
             epoch = at.batches / self.plan.per_epoch
             shown = f"{epoch:.1f}" if epoch >= 0.05 else f"{epoch:.2g}"  # a run may cover little of a large corpus
             logger.info("epoch %s  center: %s%s", shown, format_metrics(metrics), "  (best)" * improved)

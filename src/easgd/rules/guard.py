@@ -52,7 +52,8 @@ class Yardstick(NamedTuple):
 def root_mean_square(values: Tensor) -> Tensor:
     """Estimated from a sample, so that it costs no pass over the weights. Zero if there are none."""
     sample = values[:: 1 + len(values) // SAMPLE_VALUES]
-    return torch.linalg.vector_norm(sample) / math.sqrt(max(1, len(sample)))
+    norm: Tensor = torch.linalg.vector_norm(sample)
+    return norm / math.sqrt(max(1, len(sample)))
 
 
 def buffer_squares(gap: Tensor, center: Tensor, has_settled: bool) -> Tensor:

@@ -100,8 +100,8 @@ class Center:
         if self._seeder and self._seeder.name != hello.worker and self.members.is_live(self._seeder, now):
             return m.Busy(self.weights.seeded)
         if refusal := self._refusal(hello, known, now):
-            logger.warning("Refused %s: %s", hello.worker, refusal)
-            return m.Refused(refusal)
+            logger.warning("Refused %s: %s", hello.worker, m.escaped(refusal))
+            return m.Refused(m.escaped(refusal))
         seeds = not self.is_seeded or bool(past and self._lineage.is_outranked_by(past, self.version, now))
         warning = None
         if seeds:
@@ -162,7 +162,7 @@ class Center:
         if self._identity is None or not self.is_seeded:
             return m.encode(m.Busy(self.weights.seeded, is_seeding=self._seeder is not None))
         if look.identity and (difference := admission.model_difference(look.identity, self._identity)):
-            return m.encode(m.Refused(difference))
+            return m.encode(m.Refused(m.escaped(difference)))
         if look.identity and (names := admission.other_order(look.identity, self._identity)):
             return m.encode(m.Reorder(names))
         return m.encode(m.Chunk(self.version, 1), bytes_of(self.weights.values[self.weights.span(look)]))
@@ -374,6 +374,8 @@ class Center:
         self.members.announce_losses(now)
         self.weights.downloads.drop_mirrors_except(self.members.expected(now))
         self.pulls.drop_abandoned(now)
+        if self.job:
+            self.job.export.retry(now, self.limits.disk_patience)
         if not (present := self.members.present(now)):
             self._active_at = now  # workers may come back at any time
         elif self.job and self.is_seeded and (cause := self.job.stall(now, self._active_at, self.limits.stall)):

@@ -3,7 +3,8 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import asdict, replace
 from itertools import count
 from typing import Any, Protocol
@@ -18,7 +19,6 @@ from easgd.protocol.messages import (
     Evaluation,
     Lease,
     Plan,
-    ProtocolError,
     Report,
     Source,
     Totals,
@@ -27,6 +27,7 @@ from easgd.protocol.messages import (
 from easgd.reporting.gains import Gains, throughput_over_fastest
 from easgd.reporting.scoreboard import RUINED, Scoreboard
 from easgd.reporting.summary import Status, Summary
+from easgd.server.export import Export
 from easgd.server.frozen import FrozenCenter
 from easgd.server.ledger import Ledger
 from easgd.server.members import Member
@@ -39,7 +40,6 @@ logger = logging.getLogger("easgd")
 
 MAX_LEASES = 4096
 MAX_SETBACKS = 10
-MAX_EXPORT_FILES = 64
 REMEMBERED_EVALUATIONS = 32
 
 
@@ -52,10 +52,8 @@ class Records(Protocol):
 
     def add_points(self, run: str, step: int, scalars: dict[str, float]) -> None: ...
 
-    def add_to_export(self, ticket: int, name: str, offset: int, data: bytes) -> None: ...
-
-    def conclude(self, ticket: int, summary: Summary) -> Callable[[], Summary | None]:
-        """Publish that ticket's export and the summary. The result gives the summary once that is done."""
+    def publish(self, files: Mapping[str, bytearray], summary: Summary) -> Future[None]:
+        """Write the export and the summary."""
 
 
 class Job:
@@ -79,7 +77,7 @@ class Job:
         self._eval_task: tuple[str, EvalTask] | None = None
         self._eval_task_patience = 1.0
         self._leased_at: WeakKeyDictionary[Member, float] = WeakKeyDictionary()
-        self._uploads: dict[str, int] = {}
+        self.export = Export(records.publish)
         self._concluded: Callable[[], Summary | None] | None = None
         self._tickets = count(1)
         self._began = now
@@ -118,6 +116,7 @@ class Job:
             raise UsageError(f"the job is already at {reached}; to end it now, use finish")
         if gives_more and self.training_is_over():
             self._ending = self._concluded = self._eval_task = self._candidate = None
+            self.export = Export(self._records.publish)
             self._is_told_to_end, self.scores.best.evaluations_since = False, 0
         self.scores.plan, self.edits = plan, self.edits + 1
         self._records.note_change(plan, self.ledger.totals.batches, changes, reopens)
@@ -181,7 +180,7 @@ class Job:
                 self._evaluations.append(Evaluation(self._candidate_at.batches, worker, report.evaluation[1]))
                 self._judge(report.evaluation[1], now)
             else:
-                self._conclude(eval_task.ticket, report.evaluation[1], now)
+                self._conclude(report.evaluation[1], now)
 
     def evaluations_for(self, report: Report) -> list[Evaluation]:
         first = math.inf if report.evaluations_from is None else report.evaluations_from
@@ -229,7 +228,8 @@ class Job:
         if is_fast and self._eval_task is None and self._concluded is None and not is_delivering:
             totals = self.ledger.totals
             if self._ending:
-                self._eval_task, self._uploads = (worker, EvalTask(next(self._tickets), "best")), {}
+                self._eval_task = worker, EvalTask(next(self._tickets), "best")
+                self.export = Export(self._records.publish)
             elif (last := self.training_is_over()) or self.scores.is_evaluation_due(self._evaluated_at, totals.batches):
                 self._candidate = freeze()
                 self._candidate_is_last = last
@@ -238,15 +238,8 @@ class Job:
         return self._eval_task_of(worker)
 
     def upload(self, worker: str, upload: Upload, data: Buffer, max_bytes: int) -> None:
-        if self._eval_task_of(worker) != EvalTask(upload.ticket, "best"):
-            return
-        if upload.offset > self._uploads.get(upload.name, 0):
-            raise ProtocolError(f"a part of {upload.name} was skipped")
-        sizes = self._uploads | {upload.name: max(self._uploads.get(upload.name, 0), upload.offset + len(data))}
-        if len(sizes) > MAX_EXPORT_FILES or sum(sizes.values()) > max_bytes:
-            raise ProtocolError(f"an export is at most {MAX_EXPORT_FILES} files and {max_bytes:,} bytes")
-        self._uploads = sizes
-        self._records.add_to_export(upload.ticket, upload.name, upload.offset, bytes(data))
+        if self._eval_task_of(worker) == EvalTask(upload.ticket, "best"):
+            self.export.add(upload, data, max_bytes)
 
     def summary(self, status: Status, now: float) -> Summary:
         return self.scores.summary(
@@ -330,13 +323,14 @@ class Job:
                 self._ending = None  # so that a center that is started again evaluates again
                 self.fail(RUINED, now)
 
-    def _conclude(self, ticket: int, test: dict[str, float], now: float) -> None:
+    def _conclude(self, test: dict[str, float], now: float) -> None:
         assert self._ending is not None
         self.scores.record_test(test, self.ledger.totals)
         if self.scores.is_export_ruined():
             self.fail(RUINED, now)
         else:
-            self._concluded = self._records.conclude(ticket, self.summary(self._ending, now))
+            self.export.publish(self.summary(self._ending, now), now)
+            self._concluded = self.export.outcome
 
 
 def _run_of(worker: str) -> str:

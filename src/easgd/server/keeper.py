@@ -13,6 +13,7 @@ from easgd.protocol.messages import CHUNK_VALUES
 from easgd.server.center import Center
 from easgd.server.frozen import FrozenCenter
 from easgd.server.job import Job
+from easgd.util.disk import RETRY_SECONDS
 
 logger = logging.getLogger("easgd")
 
@@ -71,6 +72,13 @@ class Keeper:
             logger.warning("The center's housekeeping failed, and will be tried again: %r", error, exc_info=True)
         return min(WATCH_SECONDS, self._interval)
 
+    def holds_unsaved_weights(self) -> bool:
+        """Whether the center has weights that neither a snapshot nor the job's export has."""
+        with self._lock:
+            outcome = self._center.job and self._center.job.outcome
+            is_exported = bool(outcome and outcome.succeeded)
+            return self._center.is_seeded and not is_exported and self._change_mark() != self._saved_mark
+
     def save_now(self, now: float) -> None:
         with self._lock:
             snapshot = self._take(now)
@@ -85,7 +93,10 @@ class Keeper:
         return self._center.job.edits if self._center.job else 0
 
     def _is_due(self, now: float) -> bool:
-        is_time = now - self._tried_at >= self._interval or self._edits() != self._tried_edits
+        job = self._center.job
+        has_failed = job and job.outcome and job.outcome.error  # then the center only waits to be saved
+        interval = min(self._interval, RETRY_SECONDS) if has_failed else self._interval
+        is_time = now - self._tried_at >= interval or self._edits() != self._tried_edits
         return is_time and self._change_mark() != self._saved_mark
 
     def _take(self, now: float) -> _Snapshot | None:

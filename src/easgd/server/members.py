@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import psutil
 
 from easgd.protocol.messages import Report, Welcome
 from easgd.rules.streaming import REPORT_LAG_SECONDS, History
@@ -26,9 +27,12 @@ class Limits:
     absence: float = 30.0
     """Seconds without a step after which a worker restarts from the center, if that has moved."""
     max_workers: int = 256
-    max_parameters: int = 2_000_000_000
+    max_parameters: int = max(2_000_000_000, psutil.virtual_memory().total // 16)
+    """On a large machine, as many as fit four times in float32."""
     stall: float = 600.0
     """Seconds in which workers are there but the job gets nowhere, after which it ends with an error."""
+    disk_patience: float = 0.0
+    """Seconds for which the workers are kept waiting while the disk will not take the finished model."""
     job_id: str | None = None
     """If given, the center serves only the job of this name, and refuses a worker that resumes from any other."""
 

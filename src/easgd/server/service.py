@@ -26,7 +26,7 @@ class Service:
         self._folder = folder
         self._folder_lock = lock_folder(folder, "center", wait=5.0)
         self._records = FolderRecords(folder)
-        snapshots = Snapshots(folder / "snapshots")
+        self._snapshots = snapshots = Snapshots(folder / "snapshots")
         self._center = Center(limits, self._records, time.monotonic(), time.time)
         if state := snapshots.load():
             if state["job"] and not (folder / "model").is_dir():
@@ -82,6 +82,15 @@ class Service:
     def is_being_pulled(self) -> bool:
         with self._lock:
             return len(self._center.pulls) > 0
+
+    def why_unsaved(self) -> str | None:
+        """Set while the center has weights that are only in its memory, because its snapshots fail."""
+        if self._snapshots.error and self._keeper.holds_unsaved_weights():
+            return f"the center could not save its newest weights in {self._folder} ({self._snapshots.error})"
+        return None
+
+    def holds_unsaved_weights(self) -> bool:
+        return self._keeper.holds_unsaved_weights()
 
     def close(self) -> Summary | None:
         """Take a last snapshot, and return the job's summary if there is a job."""

@@ -44,7 +44,8 @@ class Snapshots:
                 self._last.replace(self._previous)
             self._new.replace(self._last)
         except (OSError, MemoryError, RuntimeError) as error:  # torch reports a full disk or memory as the last
-            logger.warning("No snapshot was taken; the earlier ones are kept: %s", error)
+            if str(error) != self.error:
+                logger.warning("No snapshot was taken; the earlier ones are kept: %s", error)
             self.error = str(error)
             return False
         self.error = None

@@ -59,6 +59,7 @@ def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progres
                 exchange.absence,
                 max_workers=place.workers,
                 stall=2 * max(exchange.timeout, exchange.absence),
+                disk_patience=exchange.timeout,
             ),
         )
         coupling, data = worker.controls.options.coupling, worker.task.fingerprint()
@@ -80,6 +81,8 @@ def run_hosted(worker: Worker, ranks: RankGroup, folder: Path, progress: Progres
             service.ask_workers_to_stop()
             everyone_left = front.wait_for_goodbyes(GOODBYE_SECONDS)
             summary = service.close()
+    if service and (cause := service.why_unsaved()):
+        raise OSError(f"{cause}. The same command resumes from what was last saved.")
     if summary:
         if summary.succeeded and everyone_left:
             save_paths(worker, ranks, folder)

@@ -25,6 +25,7 @@ from easgd.training.loop import train
 from easgd.training.progress import Progress
 from easgd.training.worker import Worker
 from easgd.util.clock import Timer
+from easgd.util.disk import writing
 from easgd.util.errors import DivergedError, ExchangeError
 from easgd.util.files import atomic_folder
 from easgd.util.signals import StopRequest
@@ -72,6 +73,8 @@ class LeasedJob:
         self._share = JobShare(
             worker.controls, driver, proposed_plan(worker), hooks, sizes.batch_size, worker.batches_per_step
         )
+        if not config.exchange.address:  # the center would end with this worker, and its disk may be full too
+            self._share.disk_patience = config.exchange.timeout
         worker.states.register("membership", self._share)
         if membership:
             self._share.load_state_dict(membership)
@@ -119,7 +122,8 @@ class LeasedJob:
         worker = self._worker
         if not (worker.task.saves_frozen_weights() and has_frozen_weights(worker.layout)):
             return False
-        with atomic_folder(folder) if worker.place.is_leader else nullcontext() as fresh:
+        target = atomic_folder(folder) if worker.place.is_leader else nullcontext()
+        with writing(f"the whole model to {folder}"), target as fresh:
             worker.export(self._share.final_center(), fresh, {})
             if fresh and (folder / "pictures").is_dir():
                 shutil.copytree(folder / "pictures", fresh / "pictures")

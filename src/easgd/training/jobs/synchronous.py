@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from easgd.training.progress import Progress
 from easgd.training.states import Fields, WholeBest
 from easgd.training.worker import Worker, add_up
 from easgd.util.clock import Timer
+from easgd.util.disk import write_patiently, writing
 from easgd.util.errors import DivergedError, ExchangeError
 from easgd.util.files import atomic_folder
 from easgd.util.signals import StopRequest
@@ -154,6 +156,7 @@ class SynchronousJob:
 
     def _conclude(self) -> Summary:
         worker, ending = self._worker, self._scores.ending(self._totals.batches)
+        is_saved = True
         if not self._totals.finished:
             worker.optimizer.finish()
             since = self._best.evaluations_since
@@ -161,7 +164,7 @@ class SynchronousJob:
             if ending == "stopped_early":  # a gain from the last exchange must not make a rerun train on
                 self._best.evaluations_since = since
             self._totals.finished = True
-            self._save()
+            is_saved = self._save()
         if self._best.center is None:
             raise DivergedError(RUINED)
         assert ending is not None
@@ -169,14 +172,20 @@ class SynchronousJob:
         self._scores.record_test(test, self._reached())
         if self._scores.is_export_ruined():
             raise DivergedError(RUINED)
-        if self._place.worker == 0:
-            with atomic_folder(self._folder / "model") if self._place.is_leader else nullcontext() as folder:
-                worker.export(self._best.center, folder, totals)
-        self._ranks.gather(None, "exporting the model")
+        # Without the last checkpoint, the result is only in memory, and is worth waiting for.
+        patience = 0.0 if is_saved else self._config.exchange.timeout
+        gather = partial(self._ranks.gather, doing="exporting the model")
+        write_patiently(partial(self._export, self._best.center, totals), patience, gather, lambda: self._stop)
         summary = self._summarise(ending)
         if self._ranks.rank == 0:
             show_result(self._curves, summary, self._folder / "model")
         return summary
+
+    def _export(self, center: Tensor, test_totals: dict[str, Tensor]) -> None:
+        if self._place.worker == 0:
+            target = atomic_folder(self._folder / "model") if self._place.is_leader else nullcontext()
+            with writing(f"the model to {self._folder}"), target as folder:
+                self._worker.export(center, folder, test_totals)
 
     def _validate(self) -> None:
         self._worker.controls.catch_up()
@@ -205,10 +214,11 @@ class SynchronousJob:
         self._update_totals()
         return self._worker.state_dict() | {"step": self._step}
 
-    def _save(self) -> None:
+    def _save(self) -> bool:
         self._worker.controls.catch_up()
-        self._checkpoints.save(self._state(), final=self._totals.finished)
+        is_saved = self._checkpoints.save(self._state(), final=self._totals.finished)
         self._since_saving.restart()
+        return is_saved
 
     def _update_totals(self) -> None:
         sent = self._worker.optimizer.stats().bytes_sent

@@ -1,0 +1,77 @@
+"""A job's end, when a disk is full, a figure is misspelt or the center has gone."""
+
+import errno
+
+import pytest
+
+import easgd
+from easgd.util.disk import WriteError
+from support.simulation import Simulation
+
+
+def fill_the_disk_of(center):
+    return {50: lambda _: setattr(center.disk, "is_full", True)}
+
+
+def test_a_center_with_a_full_disk_keeps_the_finished_model_until_it_is_saved(world):
+    center = world.center
+    with pytest.raises(easgd.ExchangeError, match=r"could not write the model.*No space"):
+        world.learner("a", faults=fill_the_disk_of(center)).wait()
+    world.clock.sleep(3600)
+    assert center.keeper.holds_unsaved_weights() and center.disk.export is None
+    center.disk.is_full = False
+    world.clock.sleep(6)
+    assert world.summary.status == "completed" and not center.keeper.holds_unsaved_weights()
+    assert "model.safetensors" in center.disk.export
+
+
+def test_the_workers_of_a_patient_center_wait_for_its_disk():
+    with Simulation(disk_patience=300) as world:
+        learner = world.learner("a", faults=fill_the_disk_of(world.center))
+        world.clock.sleep(200)
+        world.center.disk.is_full = False
+        assert learner.wait().sampler.summary.succeeded
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [OSError(errno.ENOSPC, "No space left"), Exception("Error while serializing: No space left (os error 28)\nmore")],
+)
+def test_a_worker_that_cannot_write_the_export_says_so_in_a_line_and_another_does_it(world, failure):
+    def export(folder):
+        raise failure
+
+    with pytest.raises(WriteError, match=r"\A[^\n]*No space left[^\n]*TMPDIR[^\n]*\Z"):
+        world.learner("full", job={"export": export}).wait()
+    assert world.learner("other").wait().sampler.summary.succeeded
+
+
+def test_an_export_may_have_many_files_with_any_printable_names(world):
+    names = [f"shards/modèle (#{number}) 模型.bin" for number in range(70)]
+
+    def export(folder):
+        (folder / "shards").mkdir()
+        for name in names:
+            (folder / name).write_text(name, encoding="utf-8")
+
+    world.learner("a", steps=8, job={"export": export}).wait()
+    assert all(world.center.disk.export[name].decode() == name for name in names)
+
+
+@pytest.mark.parametrize(("best", "figures"), [("val_loss", {"loss": 1.0}), ("loss", {}), ("loss", {"loss": 1.0})])
+def test_a_best_figure_that_no_evaluation_gives_is_named(world, caplog, best, figures):
+    world.learner("a", steps=8, job={"best": best, "evaluate": lambda: figures}).wait()
+    assert (f"chosen by {best!r}" in caplog.text) == (best not in figures)
+
+
+def test_a_worker_does_not_wait_long_for_a_center_that_has_ended_its_job(world):
+    def exit_before_the_final_download(request, answer):
+        if b'"type":"Fetch"' in request[0] and world.center.disk.export:
+            world.center.kill()
+            return []
+        return answer()
+
+    world.center.watch = exit_before_the_final_download
+    with pytest.raises(easgd.ExchangeError, match="has ended its job"):
+        world.learner("a", steps=8).wait()
+    assert world.clock.now() < 30
