@@ -26,7 +26,14 @@ MODULE, CENTER, PATIENCE = "benchmarks.islands", f"{HUB}:29600", 900
 RANKS, LAYERS, MEGABITS = 4, 8, 100
 KINDS = (None, "ddp", "fsdp2")
 SETTINGS = {"rule": "delayed", "tau": 8, "delay": 2, "wire": "int8", "fragments": 16}
-SMALL_GPT = ["+experiment=gpt", "easgd.rule=streaming", "model.width=64", "model.layers=2", "model.context=64"]
+SMALL_GPT = [
+    "+experiment=gpt",
+    "easgd.rule=streaming",
+    "easgd.center_momentum=auto",
+    "model.width=64",
+    "model.layers=2",
+    "model.context=64",
+]
 
 
 def rank(folder: str, kind: str | None, width: int, steps: int, has_server: bool) -> None:
