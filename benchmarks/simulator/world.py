@@ -109,6 +109,7 @@ class _ChargingStopwatch(Stopwatch):
 
     def __init__(self, device: torch.device, counters: Counters, clock: Scheduler, seconds: float) -> None:
         super().__init__(device, counters, clock)
+        self._clock = clock
         self._charge = seconds
 
     @contextmanager
