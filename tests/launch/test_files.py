@@ -1,6 +1,9 @@
 """What is copied, what is installed, and which job a folder holds."""
 
+import asyncio
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,8 +12,10 @@ import torch
 from easgd.cli.launched import running_center
 from easgd.launch import project
 from easgd.launch.folder import JobFolder
-from easgd.launch.remote import prune
+from easgd.launch.preparation import Cargo, Libraries, Machine, Site, furnish
+from easgd.launch.remote import arrange
 from easgd.launch.requirements import requirements_of
+from easgd.launch.ssh import Connection
 from easgd.protocol.security import Address
 from easgd.reporting.summary import Summary
 from easgd.util.errors import UsageError
@@ -46,11 +51,31 @@ def test_gitignore_decides_and_include_overrides_it(tmp_path):
     (root / "dangling").symlink_to(tmp_path / "nothing")
     assert listed(root) == kept | {"linked/rows.csv"}
     assert listed(root, "data/", ".env") - listed(root) == {"data/rows.log", ".env"}
+    assert listed(root, "job") - listed(root) == {"job/model"}
     arguments = ["--rows=data/rows.log", "./deep", "1e-3", "x" * 5000, "."]
     assert project.left_behind(root, project.list_files(root, []), arguments) == ["data/rows.log"]
     for include, cause in [("../elsewhere", "outside"), ("typo", "does not exist")]:
         with pytest.raises(UsageError, match=cause):
             listed(root, include)
+
+
+def test_the_home_folder_is_never_copied(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "me"))
+    for root in (tmp_path / "me", tmp_path):
+        with pytest.raises(UsageError, match="home folder"):
+            listed(root)
+
+
+def test_a_file_of_the_last_job_is_not_taken_for_one_of_the_same_size_and_time(tmp_path):
+    for job, rate in [("first", "1e-4"), ("second", "2e-4")]:
+        write(tmp_path, {"stage/project/rate": rate, "stage/project/rows": bytes(2**21), "stage/manifest.json": "[]"})
+        for name in ("rate", "rows"):
+            os.utime(tmp_path / "stage" / "project" / name, (1, 1))
+        machine = Machine(str(tmp_path / job), ["first"] * (job == "second"), 0, "")
+        site = Site(machine, sys.executable, Libraries("", [], [], False))
+        asyncio.run(furnish(Connection(sys.executable, print), site, Cargo(job, tmp_path / "stage", 0, ""), print))
+        assert (tmp_path / job / "project" / "rate").read_text() == rate
+    assert (tmp_path / "first/project/rows").samefile(tmp_path / "second/project/rows")
 
 
 def test_a_late_host_gets_the_script_as_it_was_and_a_resume_drops_deleted_files(tmp_path):
@@ -61,9 +86,11 @@ def test_a_late_host_gets_the_script_as_it_was_and_a_resume_drops_deleted_files(
     write(root, {"train.py": "rate = 2"})
     assert (stage / "project" / "train.py").read_text() == "rate = 1"
     assert (stage / "lib" / "easgd" / "configs" / "config.yaml").exists()
-    prune.main(stage)
+    twin = stage / "project_gpu1"
+    arrange.main(stage, [str(twin)])
     write(stage, {"project/checkpoint": "", "manifest.json": '["project/train.py"]'})
-    prune.main(stage)
+    arrange.main(stage, [str(twin)])
+    assert [(path.name, path.read_text()) for path in twin.iterdir()] == [("train.py", "rate = 1")]
     assert sorted(path.name for path in (stage / "project").glob("[!.]*")) == ["checkpoint", "train.py"]
 
 

@@ -1,6 +1,7 @@
 """The keeper, as a real process on this machine."""
 
 import asyncio
+import fcntl
 import sys
 
 from easgd.launch import session as sessions
@@ -28,6 +29,13 @@ def test_exit_codes_tell_a_failure_from_a_kill_and_from_a_lost_connection():
 def test_it_ends_its_commands_when_the_heartbeats_stop(monkeypatch):
     monkeypatch.setattr(sessions, "HEARTBEAT_SECONDS", 600)
     assert outcome(Request([Command(["sleep", "600"])], patience=0.1)) == (CUT_OFF, [])
+
+
+def test_it_does_not_wait_for_a_stuck_predecessor_once_the_launcher_has_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr(sessions, "HEARTBEAT_SECONDS", 600)
+    with (tmp_path / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert outcome(Request([Command(["echo", "ran"])], claim=str(tmp_path), patience=0.1)) == (CUT_OFF, [])
 
 
 def test_a_new_keeper_lets_the_old_one_save_before_it_takes_the_folder(tmp_path):

@@ -1,7 +1,6 @@
 """Whole launches, against real SSH servers on loopback."""
 
 import json
-import signal
 from contextlib import suppress
 
 import psutil
@@ -16,18 +15,16 @@ pytestmark = pytest.mark.e2e
 AWKWARD = ["it's", '"$(touch pwned)"', "; touch pwned #", "", "two\nlines", "*", "--hosts", "--", "ü\\"]
 
 
-def test_a_job_is_stopped_and_resumed_to_its_end(rig):
-    rig.host("attic")
+def test_a_job_runs_to_its_end_whatever_the_arguments_and_the_login(rig):
+    rig.host("attic", settings=['ForceCommand printf "Welcome"; eval "$SSH_ORIGINAL_COMMAND"'])
+    with rig.servers.config.open("a") as file:
+        file.write("RequestTTY force\nRemoteCommand tmux\nControlMaster auto\nControlPersist yes\n")
     (rig.project / ".gitignore").write_text("*.txt\n")
     for name in ("secret.txt", "it's data.txt"):
         (rig.project / name).write_text(name)
-
-    def launch():
-        return rig.launch("attic", "tiny.py", 100_000, 0.02, *AWKWARD, options=["--include", "it's data.txt"])
-
-    launcher = launch()
+    launcher = rig.launch("attic", "tiny.py", 100_000, 0.02, *AWKWARD, options=["--include", "it's data.txt"])
     rig.wait_for(launcher, "attic: joined the job")
-    steps = rig.wait_for_progress()
+    rig.wait_for_progress()
     assert f"arguments {json.dumps(['100000', '0.02', *AWKWARD])}" in rig.log("attic")
     assert f"easgd {rig.servers.home('attic')}/.cache/easgd/launch/" in rig.log("attic")
     assert """files ["it's data.txt"]""" in rig.log("attic")
@@ -38,20 +35,10 @@ def test_a_job_is_stopped_and_resumed_to_its_end(rig):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             assert token not in str([process.cmdline(), process.environ()])
-    launcher.process.send_signal(signal.SIGINT)
-    assert launcher.wait() == 130, launcher.output
-    wait_until_gone(processes)
-    assert rig.summary()["status"] == "interrupted" and rig.summary()["steps"] >= steps
-    assert not any(token in text for text in [launcher.output, *map(rig.log, ["attic", "center", "center.host"])])
-
-    other = rig.launch("attic", "tiny.py", 5, 0)
-    assert other.wait() == 2 and "holds another job" in other.output
-
-    launcher = launch()
-    rig.wait_for(launcher, "attic: joined the job")
-    assert rig.status()["job"]["steps"] >= steps
     assert rig.easgd("control", rig.job, "finish").wait() == 0
     assert launcher.wait() == 0, launcher.output
+    wait_until_gone(processes)
+    assert not any(token in text for text in [launcher.output, *map(rig.log, ["attic", "center", "center.host"])])
     assert "the script has ended" in rig.log("attic")
     assert load_file(rig.job / "model" / "model.safetensors")["weight"].mean().item() == pytest.approx(1, abs=0.3)
     assert [path.name for path in rig.servers.home("attic").iterdir()] == [".cache"]
@@ -82,13 +69,26 @@ def test_bad_hosts_are_named_and_a_failing_script_ends_the_launch(rig):
     rig.host("attic")
     rig.host("stranger", is_known=False)
     rig.host("closed", settings=["AllowTcpForwarding no"])
+    rig.host("full")
+    (rig.servers.home("full") / ".cache").mkdir()
+    (rig.servers.home("full") / ".cache" / "easgd").touch(0o700)
     rig.servers.define("off", free_port())
+    with rig.servers.config.open("a") as file:
+        file.write("Host *\nLogLevel QUIET\n")
     (rig.project / "broken.py").write_text("1 / 0\n")
-    launcher = rig.launch("stranger,attic,closed,off", "broken.py")
+    launcher = rig.launch("stranger,attic,closed,full,off", "broken.py")
     assert launcher.wait() == 1
     lines = launcher.output.splitlines()
     for host, cause in [("stranger", "Host key verification"), ("closed", "AllowTcpForwarding"), ("off", "refused")]:
         assert any(line.startswith(f"{host}: ") and cause in line for line in lines), launcher.output
+    assert "full: failed: the copy failed" in launcher.output
     assert "the script fails on every host" in launcher.output
     assert "Traceback" in launcher.output and lines[-1] == "ZeroDivisionError: division by zero"
     assert not list(rig.servers.home("stranger").iterdir())
+
+
+def test_a_script_that_fails_without_a_word_ends_the_launch_too(rig):
+    (rig.project / "mute.py").write_text("raise SystemExit(3)\n")
+    launcher = rig.launch("local", "mute.py")
+    assert launcher.wait() == 1
+    assert "the script fails on every host" in launcher.output and "Traceback" not in launcher.output

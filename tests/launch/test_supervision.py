@@ -3,7 +3,16 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from easgd.launch.supervision import ALL_AWAY_SECONDS, MAX_RESTARTS, STEADY_SECONDS, Course, State, Verdict, judge
+from easgd.launch.supervision import (
+    ALL_AWAY_SECONDS,
+    MAX_RESTARTS,
+    START_SECONDS,
+    STEADY_SECONDS,
+    Course,
+    State,
+    Verdict,
+    judge,
+)
 
 SIGKILL = 137
 
@@ -66,9 +75,17 @@ def test_an_error_in_the_middle_of_training_gets_one_more_try():
     assert judge([course], 8) == Verdict.SCRIPT_FAILS
 
 
-def test_only_a_host_that_has_run_the_script_is_waited_for():
+def test_a_start_that_leads_to_nothing_becomes_overdue():
+    course = Course()
+    course.start(5)
+    assert not course.is_overdue(4 + START_SECONDS) and course.is_overdue(6 + START_SECONDS)
+    assert not running().is_overdue(6 + START_SECONDS)
+
+
+def test_only_a_host_that_has_answered_is_waited_for():
     assert judge([never_reached()], 0) == Verdict.NO_HOST
-    course = running()
+    course = Course()
+    course.enter(State.INSTALLING, 0)
     pauses = [course.lose_connection(10 + second, "cut") for second in range(2000)]
     assert pauses == sorted(pauses) and 0 < pauses[0] < pauses[-1] < 60
     assert judge([course], 9 + ALL_AWAY_SECONDS) is None

@@ -13,7 +13,7 @@ from easgd.launch.hosts import Host, parse_hosts
 from easgd.launch.session import BOOTSTRAP, Command, Request, kept
 from easgd.launch.ssh import SshConnection, shell_command
 from easgd.launch.supervision import Course
-from easgd.launch.view import table
+from easgd.launch.view import Log, table
 from easgd.launch.worker import Script
 from easgd.protocol.messages import NAME_PATTERN
 from easgd.protocol.security import Address
@@ -69,11 +69,18 @@ def test_a_hosts_output_cannot_steer_the_terminal():
     assert "\\x1b[2J" in table(None, {"attic": (Course(), "\x1b[2J")})
 
 
+def test_a_log_takes_an_argument_that_is_not_utf8(tmp_path):
+    Log(tmp_path / "log")("caf\udce9")
+    assert (tmp_path / "log").read_text() == "caf\\udce9\n"
+
+
 def test_each_gpu_gets_a_worker_or_a_rank():
     server = Address("127.0.0.1", 1)
-    commands = Script(["a.py", "-x"]).commands("python", "attic", ["2", "3"], server)
+    commands = Script(["a.py", "-x"]).commands("python", "project", "attic", ["2", "3"], server)
+    assert [command.directory for command in commands] == ["project", "project_gpu1"]
     assert [command.arguments for command in commands] == [["python", "a.py", "-x"]] * 2
     assert [command.environment["CUDA_VISIBLE_DEVICES"] for command in commands] == ["2", "3"]
     assert len({command.environment["EASGD_WORKER_ID"] for command in commands}) == 2
-    (island,) = Script(["-m", "easgd.train", "--n"], as_islands=True).commands("python", "attic", ["2", "3"], server)
+    script = Script(["-m", "easgd.train", "--n"], as_islands=True)
+    (island,) = script.commands("python", "project", "attic", ["2", "3"], server)
     assert island.arguments[-5:] == ["--nproc-per-node=2", "--module", "--", "easgd.train", "--n"]

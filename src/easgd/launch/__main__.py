@@ -147,8 +147,10 @@ def launch(arguments: argparse.Namespace) -> int:
     if not folder.try_to_lock():
         return add_to_running_job(folder, hosts)
     try:
-        if (summary := folder.summary()) and folder.is_finished():
-            print(f"This job has already finished.\n{summary.describe(folder.shown)}")
+        if folder.is_finished():
+            summary = folder.summary()
+            print("This job has already finished.")
+            print(summary.describe(folder.shown) if summary else f"The model is in {folder.shown / 'model'}.")
             return 0
         if folder.script_has_changed:
             print(f"Warning: {script} was edited since this job began. The job keeps its budget and its learning rate.")

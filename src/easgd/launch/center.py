@@ -64,7 +64,7 @@ class Center:
                 if (task := asyncio.current_task()) and task.cancelling():  # it was the last fetch that failed
                     raise HostError(f"its newest files are still on {self.host.name}: {error}") from None
                 pause = self.course.lose_connection(SYSTEM_CLOCK.now(), str(error))
-                if self.course.started_at is None or SYSTEM_CLOCK.now() - self.course.since > ALL_AWAY_SECONDS:
+                if not self.course.was_reached or SYSTEM_CLOCK.now() - self.course.since > ALL_AWAY_SECONDS:
                     raise HostError(f"{self.host.name} is out of reach: {error}") from None
             self._view.say(f"The center is {self.course.state}: {self.course.detail}")
             await asyncio.sleep(pause)

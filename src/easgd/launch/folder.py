@@ -31,6 +31,8 @@ class Record(msgspec.Struct):
     has_begun: bool = False
     center_on: str | None = None
     """The host whose center has newer files than this folder."""
+    is_exported: bool = False
+    """The job had no budget, and so has no summary. Its scripts have ended, and the launcher has exported the model."""
 
 
 class JobFolder:
@@ -92,8 +94,7 @@ class JobFolder:
         return Summary.read(self.path)
 
     def is_finished(self) -> bool:
-        summary = self.summary()
-        return bool(summary and summary.succeeded and (self.path / "model").is_dir())
+        return self._is_finished(self.record)
 
     def offer(self, hosts: list[Host]) -> Path:
         """Hand hosts to the running launcher. It answers in a file of this name, with the suffix .answer."""
@@ -105,6 +106,10 @@ class JobFolder:
         paths = (self.private / "added").glob("*.json")
         return [(path, msgspec.json.decode(path.read_bytes(), type=list[Host])) for path in paths]
 
+    def _is_finished(self, record: Record) -> bool:
+        summary = self.summary()
+        return (summary.succeeded if summary else record.is_exported) and (self.path / "model").is_dir()
+
     def _admit(self) -> Record:
         has_results = any((self.path / name).exists() for name in (*RESULTS, "checkpoints"))
         if (record := self._read()) is None:
@@ -115,7 +120,7 @@ class JobFolder:
             return self._new  # nothing was trained, so a corrected command may have the folder
         if record.command != self._new.command:
             raise self._refusal(record)
-        if record.script_digest != self._new.script_digest and self.is_finished():
+        if record.script_digest != self._new.script_digest and self._is_finished(record):
             raise UsageError(f"{self.shown} holds another job, of this script before it was edited; give another --dir")
         return record
 

@@ -12,7 +12,7 @@ from easgd.launch.hosts import Host
 from easgd.launch.preparation import Cargo
 from easgd.launch.session import Command, ConnectionLostError, HostError, Request
 from easgd.launch.ssh import Connection
-from easgd.launch.supervision import State, Verdict, judge
+from easgd.launch.supervision import START_SECONDS, State, Verdict, judge
 from easgd.launch.view import View
 from easgd.launch.worker import Script, Worker
 from easgd.protocol.security import Keys
@@ -25,6 +25,7 @@ LOOK_SECONDS = 0.5
 STATUS_SECONDS = 3.0
 AFTERWORK_SECONDS = 1800.0
 """How long scripts may go on after the job has ended, for example to evaluate or upload the model."""
+HOW_TO_JOIN = "It must train with ElasticTrainer, ElasticOptimizer or easgd.train, and name no server of its own."
 
 
 class Job:
@@ -71,6 +72,7 @@ class Job:
         keys = Keys.find(self._folder.private / "token")
         while not (center.done() or self._signal):
             await self._look(keys)
+            self._check_starts()
             for path, hosts in self._folder.offers():
                 write_json(path.with_suffix(".answer"), self._add(hosts))
                 path.unlink()
@@ -106,6 +108,17 @@ class Job:
                 worker.course.hear(now - self._silences[name])
             if worker.course.state != before:
                 self._view.say(f"{worker.host.name}: joined the job")
+
+    def _check_starts(self) -> None:
+        now = SYSTEM_CLOCK.now()
+        if self._center.course.is_overdue(now):
+            raise ExchangeError(
+                f"the center has not answered in {START_SECONDS:g} s. Its last line: {self._center.log.latest}"
+            )
+        for worker, _ in self._workers.values():
+            if worker.course.is_overdue(now) and not worker.course.detail:
+                worker.course.detail = f"the script has not joined the job in {START_SECONDS:g} s"
+                self._view.say(f"Warning: {worker.host.name}: {worker.course.detail}. {HOW_TO_JOIN}")
 
     def _has_ended(self) -> bool:
         return bool(self._status and self._status["job"] and self._status["job"]["status"] != "running")
@@ -151,7 +164,7 @@ class Job:
         self._view.say("")
         workers = [worker for worker, _ in self._workers.values()]
         if verdict == Verdict.SCRIPT_FAILS:
-            worker = next(worker for worker in workers if worker.last_failure)
+            worker = next(worker for worker in workers if worker.course.is_failing)
             raise ExchangeError(f"{verdict}. The end of {worker.log.path}:\n\n{worker.last_failure}")
         if verdict == Verdict.NO_HOST:
             causes = "".join(f"\n  {worker.host.name}: {worker.course.detail}" for worker in workers)
@@ -160,8 +173,7 @@ class Job:
             raise ExchangeError(f"{verdict}, but the job is not finished. The same command resumes it.")
         if not (folder.path / "snapshots" / "last.pt").exists():
             raise ExchangeError(
-                f"{verdict} without joining the job. It must train with ElasticTrainer, ElasticOptimizer or "
-                f"easgd.train, and name no server of its own. Its output is in {folder.shown / 'logs'}."
+                f"{verdict} without joining the job. {HOW_TO_JOIN} Its output is in {folder.shown / 'logs'}."
             )
         await self._export()
         return 0
@@ -174,6 +186,8 @@ class Job:
         async with Connection(sys.executable, self._center.log).run(request) as session:
             if await session.wait():
                 raise ExchangeError(f"the model could not be exported:\n{session.last_words()}")
+        folder.record.is_exported = True
+        folder.save()
         self._view.say(f"The script has ended on every host. The model is in {folder.shown / 'model'}.")
 
     def _note_signal(self, number: int) -> None:

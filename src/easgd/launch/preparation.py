@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from easgd.launch.hosts import Host
-from easgd.launch.project import REQUIREMENTS
+from easgd.launch.project import REQUIREMENTS, SET_ASIDE_BYTES
 from easgd.launch.session import HostError
 from easgd.launch.ssh import Connection
 from easgd.launch.supervision import State
@@ -122,8 +122,10 @@ async def furnish(
     # Files that a recent job had are hard links to its copies, and cross the link only where they differ.
     options = [f"--link-dest=../{job}" for job in machine.earlier_jobs]
     options += [] if with_project or machine.installer else ["--exclude=/project/*"]
-    await connection.copy_to(cargo.stage, machine.folder, [*options, "--partial-dir=.partial"])
-    await connection.ask("prune", {"folder": machine.folder}, CHECK_SECONDS)
+    large = [f"--min-size={SET_ASIDE_BYTES + 1}", "--partial-dir=.partial"]
+    small = [f"--max-size={SET_ASIDE_BYTES}", "--checksum"]  # a sweep's settings files may agree in size and time
+    for selection in (large, small):
+        await connection.copy_to(cargo.stage, machine.folder, [*options, *selection])
     if site.libraries is None:
         enter(State.INSTALLING)
         question = {
@@ -136,6 +138,13 @@ async def furnish(
         except HostError as error:
             raise HostError(f"its environment could not be built:\n{error}") from None
         site.libraries = await _libraries(connection, site)
+    twins = [twin_of(site.project, index) for index in range(1, len(site.libraries.devices) * with_project)]
+    await connection.ask("arrange", {"folder": machine.folder, "twins": twins}, BUILD_SECONDS)
+
+
+def twin_of(project: str, gpu: int) -> str:
+    """Where the worker of that GPU runs."""
+    return f"{project}_gpu{gpu}" if gpu else project
 
 
 async def _libraries(connection: Connection, site: Site) -> Libraries:

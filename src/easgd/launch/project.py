@@ -14,7 +14,7 @@ from easgd.util.errors import UsageError
 
 Rules = list[tuple[Path, GitIgnoreSpec]]
 """Each .gitignore with its folder, the outermost first."""
-NEVER_COPIED = (".git", "__pycache__")
+NEVER_COPIED = (".git", "__pycache__", PRIVATE)
 FOLDER_MARKS = ("pyvenv.cfg", "conda-meta", PRIVATE)
 """An environment works only on its own machine, and another launch's folder has its token and its model."""
 SET_ASIDE_BYTES = 2**20
@@ -24,6 +24,8 @@ REQUIREMENTS = ".easgd-requirements"
 
 def list_files(root: Path, includes: Sequence[Path]) -> list[Path]:
     """Relative to `root`: what .gitignore lets through, and all of `includes`."""
+    if Path.home().resolve().is_relative_to(root):
+        raise UsageError("every host would get a copy of your home folder, with its keys; launch from the project's")
     found = set(_walk(root, _outer_rules(root), ()))
     for include in includes:
         path = Path(os.path.normpath(root / include))

@@ -37,13 +37,13 @@ class ConnectionLostError(Exception):
 class Command:
     arguments: list[str]
     environment: dict[str, str] = field(default_factory=dict)
+    directory: str | None = None
 
 
 @dataclass
 class Request:
     commands: list[Command]
     """With none, the keeper only holds its connection open."""
-    directory: str | None = None
     python_path: list[str] = field(default_factory=list)
     claim: str | None = None
     """A folder that only one keeper at a time may use."""

@@ -29,17 +29,21 @@ PATIENCE_SECONDS = 60.0
 """How long a host trains on without a heartbeat. SSH gives up after half of that, and then connects again."""
 # The user's configuration decides everything else, such as keys, jump hosts and the checking of host keys.
 OPTIONS = ["BatchMode=yes", "ClearAllForwardings=yes", "RemoteCommand=none", "RequestTTY=no", "ControlPersist=no"]
+OPTIONS += ["LogLevel=INFO"]  # its messages tell a refusal from an absence
 MASTER_OPTIONS = ["ControlMaster=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=6"]
 # If the master has gone, `ssh` would make a connection of its own, which nothing watches.
 CLIENT_OPTIONS = ["ControlMaster=no", "ProxyCommand=false"]
 LOGIN_REFUSALS = {
     "Host key verification failed": "Log in once with ssh, and check its key.",
     "Permission denied (": "It must let you in without a prompt, with a key or through ssh-agent.",
+    "Too many authentication failures": "Name its key with IdentityFile, and set IdentitiesOnly.",
     "invalid characters": "Give the name as ssh takes it.",
     "configuration options": "Correct the SSH configuration.",
 }
 RSYNC_FILES_VANISHED = 24
-RSYNC_LOST_ITS_PEER = (10, 12, 30, 35, 255)
+RSYNC_BEGINS = "easgd-rsync"
+# A login shell may print a greeting, which rsync would take for its peer's first words.
+SKIP_GREETING = f'"$@" | (while read -r line && [ "$line" != {RSYNC_BEGINS} ]; do :; done; exec cat)'
 
 
 def flags(options: Sequence[str]) -> list[str]:
@@ -65,11 +69,11 @@ class Connection:
         return kept([sys.executable, *BOOTSTRAP], request, on_line or self.log)
 
     async def ask(
-        self, program: str, question: object, seconds: float, python: str | None = None, directory: str | None = None
+        self, program: str, question: object, seconds: float, python: str | None = None, directory: str = "/"
     ) -> dict[str, Any]:
         """Run a program of `remote/`, and return its reply."""
-        command = Command([python or self.python, "-c", source_of(program), json.dumps(question)])
-        async with self.run(Request([command], directory or "/", grace=1.0)) as session:
+        command = Command([python or self.python, "-c", source_of(program), json.dumps(question)], {}, directory)
+        async with self.run(Request([command], grace=1.0)) as session:
             try:
                 return await asyncio.wait_for(session.reply(), seconds)
             except TimeoutError:
@@ -88,10 +92,12 @@ class Connection:
         command = Command(["rsync", "--recursive", "--copy-links", "--times", "--perms", *arguments])
         async with kept([sys.executable, *BOOTSTRAP], Request([command], grace=1.0), self.log) as session:
             code = await session.wait()
-        if code in RSYNC_LOST_ITS_PEER and "No space left" not in session.last_words(10):
-            raise ConnectionLostError(session.last_words())
         if code not in (0, RSYNC_FILES_VANISHED):
-            raise HostError(f"the copy failed:\n{session.last_words(5)}")
+            kind = HostError if await self._is_up() else ConnectionLostError  # rsync's exit code does not tell
+            raise kind(f"the copy failed:\n{session.last_words(5)}")
+
+    async def _is_up(self) -> bool:
+        return True
 
 
 class SshConnection(Connection):
@@ -150,8 +156,13 @@ class SshConnection(Connection):
     def _rsync_in(self, folder: str) -> list[str]:
         """Versions of rsync differ in how they quote paths and read host names, so it is given neither."""
         quoted = shlex.quote(folder)
-        remote = f"mkdir -p {quoted} && cd {quoted} && rsync"
-        return ["--compress", "--timeout=120", f"--rsh={shlex.join(self._shared)}", f"--rsync-path={remote}"]
+        remote = f"mkdir -p {quoted} && cd {quoted} && echo && echo {RSYNC_BEGINS} && rsync"
+        shell = shlex.join(["sh", "-c", SKIP_GREETING, "sh", *self._shared])
+        return ["--compress", "--timeout=120", "--blocking-io", f"--rsh={shell}", f"--rsync-path={remote}"]
+
+    async def _is_up(self) -> bool:
+        code, _ = await _output_of([*self._shared, "host", "true"])
+        return code == 0
 
     async def _forward(self, direction: str, specification: str) -> str:
         code, output = await _output_of([*self._shared, "-O", "forward", direction, specification, "host"])

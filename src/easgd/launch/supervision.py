@@ -9,6 +9,8 @@ STEADY_SECONDS = 600.0
 """A script that has run for this long gets all its restarts back."""
 LONGEST_PAUSE_SECONDS = 15.0
 ALL_AWAY_SECONDS = 600.0
+START_SECONDS = 300.0
+"""After this long, a center that has not answered has failed, and a script that has not joined is reported."""
 KILLED = 128
 """An exit code above this one stands for a signal, which is the machine's doing and not the script's."""
 
@@ -41,6 +43,7 @@ class Course:
     detail: str = ""
     started_at: float | None = None
     """When its script last started."""
+    was_reached: bool = False
     restarts: int = 0
     connection_failures: int = 0
     is_failing: bool = False
@@ -51,10 +54,14 @@ class Course:
             self.since = now
         self.state = state
         self.detail = detail
+        self.was_reached |= state not in (State.CONNECTING, State.AWAY)
 
     def start(self, now: float) -> None:
         self.enter(State.STARTING, now)
         self.started_at = now
+
+    def is_overdue(self, now: float) -> bool:
+        return self.state == State.STARTING and now - self.since > START_SECONDS
 
     def hear(self, heard_at: float) -> None:
         """The center last heard from one of this host's workers then, which may have been the one before."""
@@ -94,10 +101,10 @@ def judge(courses: Collection[Course], now: float) -> Verdict | None:
     present = [course for course in courses if course.state not in (State.AWAY, State.FAILED, State.DONE)]
     if any(not course.is_failing for course in present):
         return None
-    # A host that has run the script and is now away may come back. One that never answered holds nothing up.
+    # A host that has answered and is now away may come back. One that never answered holds nothing up.
     if any(
         course.state == State.AWAY
-        and course.started_at is not None
+        and course.was_reached
         and not course.is_failing
         and now - course.since < ALL_AWAY_SECONDS
         for course in courses

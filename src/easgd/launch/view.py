@@ -64,5 +64,6 @@ class Log:
     def __call__(self, line: str) -> None:
         self.latest = line
         if self.path:
-            with suppress(OSError), self.path.open("a", encoding="utf-8") as file:  # a full disk must not end a worker
+            # A full disk must not end a worker, and nor must an argument that is not UTF-8.
+            with suppress(OSError), self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(line + "\n")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from easgd.launch.center import Center
 from easgd.launch.folder import JobFolder
 from easgd.launch.hosts import Host
-from easgd.launch.preparation import Cargo, Site, check, furnish
+from easgd.launch.preparation import Cargo, Site, check, furnish, twin_of
 from easgd.launch.session import CUT_OFF, Command, ConnectionLostError, HostError, Request
 from easgd.launch.ssh import Connection, connect
 from easgd.launch.supervision import Course, State
@@ -25,20 +25,21 @@ class Script:
     """What follows `python`."""
     as_islands: bool = False
 
-    def commands(self, python: str, label: str, devices: list[str], server: Address) -> list[Command]:
-        """Each GPU gets a worker that sees only that GPU, which any script can use as it is."""
+    def commands(self, python: str, project: str, label: str, devices: list[str], server: Address) -> list[Command]:
+        """Each GPU gets a worker that sees only that GPU and has its own folder, which any script can use as it is."""
         environment = {SERVER: str(server), WORKER_ID: label}
         if len(devices) < 2:
-            return [Command([python, *self.arguments], environment)]
+            return [Command([python, *self.arguments], environment, project)]
         if self.as_islands:
             is_module = self.arguments[0] == "-m"
             torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
             torchrun += [f"--nproc-per-node={len(devices)}", *["--module"] * is_module, "--"]
-            return [Command([python, *torchrun, *self.arguments[is_module:]], environment)]
+            return [Command([python, *torchrun, *self.arguments[is_module:]], environment, project)]
         return [
             Command(
                 [python, *self.arguments],
                 environment | {WORKER_ID: f"{label}_gpu{index}", "CUDA_VISIBLE_DEVICES": device},
+                twin_of(project, index),
             )
             for index, device in enumerate(devices)
         ]
@@ -88,7 +89,7 @@ class Worker:
     async def _keep_running(self, connection: Connection, site: Site) -> None:
         assert site.libraries
         server = await self._way_to_center(connection, site)
-        commands = self._script.commands(site.python, self.host.label, site.libraries.devices, server)
+        commands = self._script.commands(site.python, site.project, self.host.label, site.libraries.devices, server)
         self.ids = [command.environment[WORKER_ID] for command in commands]
         while True:
             self.log(f"easgd launch: in {site.project}, starting {shlex.join(commands[0].arguments)}")
@@ -112,7 +113,7 @@ class Worker:
         if self._center.direct_addresses and not self.host.is_local:
             await self._center.is_answering.wait()
             for address in self._center.direct_addresses:
-                status = Command([site.python, "-m", "easgd.status", str(address), f"--timeout={DIAL_SECONDS}"])
+                status = Command([site.python, "-Pm", "easgd.status", str(address), f"--timeout={DIAL_SECONDS}"])
                 async with connection.run(self._request(site, [status])) as session:
                     if await session.wait() == 0:
                         return address
@@ -120,7 +121,7 @@ class Worker:
         return Address("127.0.0.1", await connection.tunnel_from_host(self._center.address.port))
 
     def _request(self, site: Site, commands: list[Command]) -> Request:
-        return Request(commands, site.project, site.python_path, f"{site.machine.folder}/worker", self._token)
+        return Request(commands, site.python_path, f"{site.machine.folder}/worker", self._token)
 
     def _enter(self, state: State) -> None:
         self.course.enter(state, SYSTEM_CLOCK.now())

@@ -63,6 +63,8 @@ def test_a_sweep_builds_one_environment_and_keeps_its_jobs_apart(rig):
         assert code == 0, output
         assert ("building its environment" in output) == (target == 1)
         assert load_file(rig.job / "model" / "model.safetensors")["weight"].item() == pytest.approx(target, abs=0.1)
+    code, output = launch(1)
+    assert code == 0 and "already finished" in output
     first, second = rig.servers.home("attic").rglob("fit.py")
     assert first.samefile(second)
     assert not list(rig.servers.home("attic").rglob("job-1"))

@@ -21,7 +21,7 @@ def test_across_namespaces_with_a_link_cut_and_a_host_killed(tmp_path):
     assert program.wait(230) == 0, program.output
 
 
-def test_the_trainer_outlasts_a_cut_tunnel_and_crashes_and_takes_an_added_host(rig):
+def test_the_trainer_outlasts_a_cut_tunnel_and_crashes_takes_an_added_host_and_resumes(rig):
     rig.host("attic")
     command = ["-m", "easgd.train", "+experiment=quadratic", "train.epochs=1000000"]
     launcher = rig.launch("attic", *command)
@@ -44,6 +44,18 @@ def test_the_trainer_outlasts_a_cut_tunnel_and_crashes_and_takes_an_added_host(r
     adding = rig.launch("attic,late", *command)
     assert adding.wait() == 0 and "Added late to" in adding.output
     rig.wait_for(launcher, "late: away")
+
+    steps = rig.wait_for_progress()
+    processes = rig.processes(launcher, "attic")
+    launcher.process.send_signal(signal.SIGINT)
+    assert launcher.wait() == 130, launcher.output
+    wait_until_gone(processes)
+    assert rig.summary()["status"] == "interrupted" and rig.summary()["steps"] >= steps
+    other = rig.launch("attic", "tiny.py", 5, 0)
+    assert other.wait() == 2 and "holds another job" in other.output
+    launcher = rig.launch("attic", *command)
+    rig.wait_for(launcher, "attic: joined the job")
+    assert rig.status()["job"]["steps"] >= steps
     assert rig.easgd("control", rig.job, "finish").wait() == 0
     assert launcher.wait() == 0, launcher.output
     assert rig.summary()["status"] == "stopped_early"

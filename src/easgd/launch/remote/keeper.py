@@ -25,6 +25,7 @@ from typing import Any
 CUT_OFF = 255
 """The exit code with which `ssh` also reports a lost connection."""
 TICK_SECONDS = 0.05
+CLAIM_SECONDS = 120.0
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -69,8 +70,21 @@ def claimed(folder: Path, lifeline: Lifeline) -> Iterator[None]:
 
     threading.Thread(target=watch, daemon=True).start()
     with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        deadline = time.monotonic() + CLAIM_SECONDS
+        while not try_to_lock(lock.fileno()):
+            lifeline.listen()
+            if lifeline.is_stopped or lifeline.is_cut:
+                sys.exit(CUT_OFF)
+            if time.monotonic() > deadline:
+                sys.exit(f"an earlier process of this job does not end, and still holds {lock.name}")
         yield
+
+
+def try_to_lock(descriptor: int) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 @contextmanager
@@ -100,7 +114,7 @@ def start(command: dict[str, Any], request: dict[str, Any], output: int) -> subp
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
         command["arguments"],
-        cwd=request["directory"],
+        cwd=command["directory"],
         env=environment,
         stdin=subprocess.DEVNULL,
         stdout=output,
