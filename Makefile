@@ -42,7 +42,7 @@ gpu-kit: benchmarks/gpu-kit.txt requirements.txt | install
 
 # `easgd launch` through faults. These mostly wait, so they run side by side.
 test-launch: install
-	$(BIN)/pytest --numprocesses 3 --dist worksteal tests/launch/long/test_*.py $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist worksteal tests/launch/long/test_*.py $(ARGS)
 
 # On the engine that DOCKER_HOST names.
 test-docker: install docker/secrets/token

@@ -20,6 +20,7 @@ from typing import Any
 
 from easgd.cli import owner
 from easgd.cli.command import exit_code, new_parser
+from easgd.cli.launched import PRIVATE
 from easgd.protocol import messages as m
 from easgd.protocol.security import Address, Keys
 from easgd.reporting import gains
@@ -120,8 +121,11 @@ def show_summary(folder: Path, as_json: bool) -> None:
     """With no launch running there, only a finished job is healthy."""
     if summary := Summary.read(folder):
         print(json.dumps({"job": asdict(summary)}, indent=2) if as_json else owner.printable(summary.describe(folder)))
-    if not (summary and summary.succeeded):
-        raise ExchangeError(f"no launch is running in {folder}; for a center that you started, give its address")
+    if summary and summary.succeeded:
+        return
+    if (folder / PRIVATE).is_dir():
+        raise ExchangeError(f"the launch has ended before its job; each host's output is in {folder / 'logs'}")
+    raise ExchangeError(f"no launch is running in {folder}; for a center that you started, give its address")
 
 
 def main() -> int:

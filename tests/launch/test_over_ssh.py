@@ -7,12 +7,15 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
+from easgd.status import show_summary
+from easgd.util.errors import ExchangeError
 from support.launches import wait_until_gone
 from support.processes import free_port
 
 pytestmark = pytest.mark.e2e
 
 AWKWARD = ["it's", '"$(touch pwned)"', "; touch pwned #", "", "two\nlines", "*", "--hosts", "--", "ü\\"]
+AWKWARD += ["--fail-afterwards"]
 
 
 def test_a_job_runs_to_its_end_whatever_the_arguments_and_the_login(rig):
@@ -39,6 +42,9 @@ def test_a_job_runs_to_its_end_whatever_the_arguments_and_the_login(rig):
     assert launcher.wait() == 0, launcher.output
     wait_until_gone(processes)
     assert not any(token in text for text in [launcher.output, *map(rig.log, ["attic", "center", "center.host"])])
+    assert "They do not get secret.txt." in launcher.output
+    assert "AssertionError: the upload has failed" in launcher.output.partition("the script failed on attic")[2]
+    assert f"stay there, in {rig.servers.home('attic')}" in launcher.output
     assert "the script has ended" in rig.log("attic")
     assert load_file(rig.job / "model" / "model.safetensors")["weight"].mean().item() == pytest.approx(1, abs=0.3)
     assert [path.name for path in rig.servers.home("attic").iterdir()] == [".cache"]
@@ -92,3 +98,5 @@ def test_a_script_that_fails_without_a_word_ends_the_launch_too(rig):
     launcher = rig.launch("local", "mute.py")
     assert launcher.wait() == 1
     assert "the script fails on every host" in launcher.output and "Traceback" not in launcher.output
+    with pytest.raises(ExchangeError, match="ended before its job"):
+        show_summary(rig.job, as_json=False)

@@ -24,3 +24,4 @@ while not sampler.finished:
         optimizer.step()
         time.sleep(float(sys.argv[2]))
 print("the script has ended")
+assert "--fail-afterwards" not in sys.argv, "the upload has failed"

@@ -14,7 +14,9 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import sys
+import textwrap
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,7 +53,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     end = words.index("--") if "--" in words else len(words)
     arguments, unknown = parser.parse_known_args(words[:end])
     if unknown:
-        parser.error(f"{shlex.join(unknown)} is not an option; the script and its own arguments go after --")
+        parser.error(f"{shlex.join(unknown)} is not an option; put commas between hosts, and the script after --")
     arguments.command = words[end + 1 :]
     if not (arguments.command or arguments.check):
         parser.error("give the script after --, as in: easgd launch --hosts local,attic -- train.py")
@@ -156,6 +158,10 @@ def launch(arguments: argparse.Namespace) -> int:
             print(f"Warning: {script} was edited since this job began. The job keeps its budget and its learning rate.")
         cargo = replace(cargo, job=folder.record.job, stage=folder.private / "files")
         print(f"The hosts get {len(files):,} file(s) of this folder, {size / 1e6:,.1f} MB.", flush=True)
+        names = sorted(path.name for path in root.glob("[!._]*") if not folder.path.is_relative_to(path))
+        if names := project.left_behind(root, files, names):
+            listing = textwrap.shorten(", ".join(names), 200, placeholder=" ...")
+            print(printable(f"They do not get {listing}. If the script reads one of these, add it with --include."))
         project.set_aside(root, files, cargo.requirements, cargo.stage)
         return asyncio.run(Job(Script(command, arguments.islands), center, folder, cargo).run(hosts))
     finally:
@@ -164,7 +170,11 @@ def launch(arguments: argparse.Namespace) -> int:
 
 def main() -> int:
     arguments = parse_arguments(sys.argv[1:])
-    return exit_code(lambda: launch(arguments), lambda error: print_error(Exception(printable(str(error)))))
+    code = exit_code(lambda: launch(arguments), lambda error: print_error(Exception(printable(str(error)))))
+    if code == 128 + signal.SIGINT:  # a shell leaves its loop only if the command dies of the signal
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    return code
 
 
 if __name__ == "__main__":

@@ -107,6 +107,7 @@ class Job:
             for name in self._silences.keys() & worker.ids:
                 worker.course.hear(now - self._silences[name])
             if worker.course.state != before:
+                worker.last_failure = None
                 self._view.say(f"{worker.host.name}: joined the job")
 
     def _check_starts(self) -> None:
@@ -156,6 +157,7 @@ class Job:
     async def _conclude(self, verdict: Verdict | None) -> int:
         folder = self._folder
         if (summary := folder.summary()) and folder.is_finished():
+            self._say_what_scripts_left()
             self._view.say(summary.describe(folder.shown))
             return 0
         if self._signal:
@@ -175,8 +177,20 @@ class Job:
             raise ExchangeError(
                 f"{verdict} without joining the job. {HOW_TO_JOIN} Its output is in {folder.shown / 'logs'}."
             )
+        self._say_what_scripts_left()
         await self._export()
         return 0
+
+    def _say_what_scripts_left(self) -> None:
+        """The job has finished, but a script may have failed after its training, or saved files of its own."""
+        for worker, _ in self._workers.values():
+            if worker.last_failure is not None:
+                self._view.say(f"Warning: the script failed on {worker.host.name}. The end of {worker.log.path}:")
+                self._view.say(worker.last_failure)
+            if worker.folder:
+                self._view.say(f"{worker.host.name}: any files that the script wrote stay there, in {worker.folder}")
+            else:
+                self._view.say(f"Warning: {worker.host.name} took no part ({worker.course.state}).")
 
     async def _export(self) -> None:
         """A loop without `ElasticSampler` has no budget at the center. Its job is over when its scripts are."""

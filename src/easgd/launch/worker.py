@@ -52,8 +52,10 @@ class Worker:
         self.log = Log(folder.path / "logs" / f"{host.label}.log")
         self.ids: list[str] = []
         """Its workers' names at the center."""
-        self.last_failure = ""
-        """The end of its script's output, when that last failed."""
+        self.folder: str | None = None
+        """Where its script runs, once that has started."""
+        self.last_failure: str | None = None
+        """The end of its script's output, if that has failed and has not joined the job again."""
         self._script = script
         self._center = center
         self._token = folder.token
@@ -73,7 +75,7 @@ class Worker:
                 is_news = self.course.state != State.AWAY
                 pause = self.course.lose_connection(SYSTEM_CLOCK.now(), str(error))
                 if is_news:
-                    self._report()
+                    self._report(" (it will be tried again)")
             await asyncio.sleep(pause)
 
     async def _prepare(self, connection: Connection) -> Site:
@@ -91,6 +93,7 @@ class Worker:
         server = await self._way_to_center(connection, site)
         commands = self._script.commands(site.python, site.project, self.host.label, site.libraries.devices, server)
         self.ids = [command.environment[WORKER_ID] for command in commands]
+        self.folder = site.project
         while True:
             self.log(f"easgd launch: in {site.project}, starting {shlex.join(commands[0].arguments)}")
             self.course.start(SYSTEM_CLOCK.now())
@@ -100,6 +103,7 @@ class Worker:
                 raise ConnectionLostError("the connection was lost")
             pause = self.course.exit(code, SYSTEM_CLOCK.now())
             if code == 0:
+                self.last_failure = None
                 return
             self.last_failure = "\n".join(session.tail)
             self._report(f". Its last line: {session.last_words(1)}" * bool(session.tail))

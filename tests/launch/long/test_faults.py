@@ -48,17 +48,17 @@ def test_the_trainer_outlasts_a_cut_tunnel_and_crashes_takes_an_added_host_and_r
     steps = rig.wait_for_progress()
     processes = rig.processes(launcher, "attic")
     launcher.process.send_signal(signal.SIGINT)
-    assert launcher.wait() == 130, launcher.output
+    assert launcher.wait() == -signal.SIGINT, launcher.output
     wait_until_gone(processes)
     assert rig.summary()["status"] == "interrupted" and rig.summary()["steps"] >= steps
     other = rig.launch("attic", "tiny.py", 5, 0)
     assert other.wait() == 2 and "holds another job" in other.output
-    launcher = rig.launch("attic", *command)
+    launcher = rig.launch("attic,late", *command)
     rig.wait_for(launcher, "attic: joined the job")
     assert rig.status()["job"]["steps"] >= steps
     assert rig.easgd("control", rig.job, "finish").wait() == 0
     assert launcher.wait() == 0, launcher.output
-    assert rig.summary()["status"] == "stopped_early"
+    assert rig.summary()["status"] == "stopped_early" and "late took no part" in launcher.output
     assert rig.easgd("status", rig.job).wait() == 0
 
 
@@ -73,7 +73,7 @@ def test_a_center_on_another_host_is_dialled_directly_and_its_files_come_back(ri
     assert rig.script_on("attic").environ()["EASGD_SERVER"] in center.cmdline()
     assert not list(rig.servers.home("hub").rglob("tiny.py"))
     launcher.process.send_signal(signal.SIGINT)
-    assert launcher.wait() == 130, launcher.output
+    assert launcher.wait() == -signal.SIGINT, launcher.output
     wait_until_gone([center])
     assert rig.summary()["steps"] >= steps
 
