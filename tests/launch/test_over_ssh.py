@@ -1,12 +1,17 @@
 """Whole launches, against real SSH servers on loopback."""
 
+import asyncio
 import json
+import random
+import sys
 from contextlib import suppress
 
 import psutil
 import pytest
 from safetensors.torch import load_file
 
+from easgd.launch.hosts import Host
+from easgd.launch.ssh import connect
 from easgd.status import show_summary
 from easgd.util.errors import ExchangeError
 from support.launches import wait_until_gone
@@ -100,3 +105,21 @@ def test_a_script_that_fails_without_a_word_ends_the_launch_too(rig):
     assert "the script fails on every host" in launcher.output and "Traceback" not in launcher.output
     with pytest.raises(ExchangeError, match="ended before its job"):
         show_summary(rig.job, as_json=False)
+
+
+def test_a_large_file_goes_there_and_back_through_a_jump_host(rig, tmp_path):
+    rig.host("gate")
+    rig.host("attic")
+    with rig.servers.config.open("a") as file:
+        file.write("ProxyJump gate\n")
+    (rig.project / "weights").write_bytes(weights := random.Random(0).randbytes(2**23))
+    there = str(rig.servers.home("attic") / "a folder")
+
+    async def copy():
+        async with connect(Host("attic", "attic", sys.executable, str(rig.servers.config)), print) as connection:
+            await connection.copy_to(rig.project, there, [])
+            await connection.copy_from(there, tmp_path / "back", [])
+
+    asyncio.run(copy())
+    assert (tmp_path / "back" / "weights").read_bytes() == weights
+    assert "Accepted publickey" in (rig.servers.folder / "gate.log").read_text()
