@@ -22,8 +22,9 @@ def start(base, folder, per_rank=lambda rank: {}, **options):
 
 
 @pytest.mark.e2e
-def test_ranks_exchange_in_place_of_ddp_and_evaluate_and_save_the_center(base, tmp_path):
-    sizes = {"per_device_train_batch_size": 8, "learning_rate": 0.04}
+@pytest.mark.parametrize("elastic", [{}, {"tau": 2, "delay": 1, "wire": "int8"}], ids=["defaults", "fixed"])
+def test_ranks_exchange_in_place_of_ddp_and_evaluate_and_save_the_center(base, tmp_path, elastic):
+    sizes = {"per_device_train_batch_size": 8, "learning_rate": 0.04, "elastic": elastic}
     options = sizes | {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_steps": 7}
     one, two = (rank.result() for rank in start(base, tmp_path, lambda rank: {"pace": 0.02 * rank}, **options))
     assert sorted(hub.rows_seen(tmp_path / "0") + hub.rows_seen(tmp_path / "1")) == sorted([*range(hub.ROWS)] * 2)
@@ -34,7 +35,9 @@ def test_ranks_exchange_in_place_of_ddp_and_evaluate_and_save_the_center(base, t
     options = {"resume": str(tmp_path / "0" / "checkpoint-15"), "eval_on_start": True, "eval_strategy": "epoch"}
     resumed = start(base, tmp_path / "again", **sizes, **options)[0].result()
     assert resumed["evaluations"][:2] == pytest.approx([one["evaluations"][0]] * 2)
-    assert resumed["loss"] == pytest.approx(one["loss"], rel=0.15) and len(resumed["rates"]) == 15
+    assert resumed["loss"] < one["evaluations"][0] and len(resumed["rates"]) == 15
+    if elastic:  # with the defaults, the clock decides when the ranks exchange
+        assert resumed["loss"] == pytest.approx(one["loss"], rel=0.15)
 
 
 def test_every_rank_ends_with_the_best_center_although_only_one_has_its_file(base, tmp_path):

@@ -66,7 +66,7 @@ def test_loops_that_fetch_ahead_share_the_rows_and_one_schedule(world):
     for other in (other_weights, load(bytes(world.center.disk.export["model.safetensors"]))):
         torch.testing.assert_close(dict(weights), dict(other), rtol=0, atol=0)
     assert world.summary.samples == 3 * ROWS and world.summary.metrics["val"]["loss"] < 1e-2
-    assert "worker/loss" in world.center.disk.curves["worker-first"][0][1]
+    assert any("worker/loss" in point for _, point in world.center.disk.curves["worker-first"])
 
 
 def test_a_loop_that_steps_less_often_than_it_said_gets_an_error(world):

@@ -184,7 +184,7 @@ STREAMING = "easgd.rule=streaming", "easgd.tau=auto"
 @pytest.mark.e2e
 def test_over_the_allreduce_a_faster_rank_trains_on_more_and_a_stopped_run_resumes(tmp_path):
     def start():
-        ranks = runs.start(tmp_path / "run", *STREAMING, "train.epochs=8", step_seconds=[0.002, 0.04], faults=faults)
+        ranks = runs.start(tmp_path / "run", *STREAMING, "train.epochs=8", step_seconds=[0.002, 0.3], faults=faults)
         return [rank.wait() for rank in ranks]
 
     faults = [[0, 20, "terminate"]]

@@ -54,6 +54,7 @@ def test_a_terminal_gets_a_bar(tmp_path):
 def test_tensorboard_has_every_workers_curves_and_the_centers(unbroken):
     for worker in ("worker-0", "worker-1"):
         curves = runs.curves(unbroken, worker)
+        assert curves.pop("worker/part_of_the_work")[-1][1] == 0.5
         assert set(curves) == {
             *(f"worker/{name}" for name in ("loss", "distance_from_center", "learning_rate", "gradient_norm")),
             *(f"speed/{name}" for name in ("samples_per_second", "bytes_sent", "tau")),
