@@ -66,7 +66,8 @@ class ExitRule:
 
 
 def join_lines(listening: Address, has_token: bool) -> str:
-    host, notes = listening.host, []
+    host = listening.host
+    notes = []
     if ipaddress.ip_address(host).is_unspecified:
         own = (
             entry.address
@@ -76,7 +77,8 @@ def join_lines(listening: Address, has_token: bool) -> str:
         )
         host = next((address for address in own if not ipaddress.ip_address(address).is_loopback), socket.gethostname())
         notes.append("From another network, use the address at which this machine is reached from there.")
-    address, token = Address(host, listening.port), "EASGD_TOKEN_FILE=token " * has_token
+    address = Address(host, listening.port)
+    token = "EASGD_TOKEN_FILE=token " * has_token
     notes += ["The file `token` must hold this center's token."] * has_token
     return "\n".join(
         [
@@ -121,7 +123,8 @@ def serve(arguments: argparse.Namespace) -> int:
         arguments.stall,
         job_id=arguments.job_id,
     )
-    stop, keys = StopRequest(), Keys.find(arguments.token_file)
+    stop = StopRequest()
+    keys = Keys.find(arguments.token_file)
     metrics = arguments.metrics and Address.parse("127.0.0.1:" * arguments.metrics.isdigit() + arguments.metrics)
     with closing(ZmqFront(Address.parse(arguments.listen), keys)) as front, ExitStack() as cleanup:
         service = Service(arguments.dir, limits, arguments.snapshot_every)

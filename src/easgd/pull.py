@@ -75,8 +75,10 @@ def _download_once(connection: Connection, start: m.PullStart, wait: float) -> P
     files = torch.empty(offer.template_size, dtype=torch.uint8)
     parts = [(m.PullPart(start.id, "center", n), part) for n, part in enumerate(center.split(m.CHUNK_VALUES))]
     parts += [(m.PullPart(start.id, "template", n), part) for n, part in enumerate(files.split(m.CHUNK_VALUES))]
-    parts, total = [(request, part) for request, part in parts if len(part)], center.nbytes + files.nbytes
-    ticker, before = Ticker(), connection.channel.bytes_moved
+    parts = [(request, part) for request, part in parts if len(part)]
+    total = center.nbytes + files.nbytes
+    ticker = Ticker()
+    before = connection.channel.bytes_moved
     since_alive = Timer(connection.clock)
     for request, _ in parts[: m.MAX_WINDOW]:
         connection.channel.send(request)
@@ -112,7 +114,8 @@ def check_output(output: Path) -> None:
 
 
 def write(pulled: Pulled, best: bool, output: Path) -> None:
-    offer, lacking = pulled.offer, []
+    offer = pulled.offer
+    lacking = []
     weights = dict(zip((name for name, _ in offer.weights), split(pulled.center, offer.weights), strict=True))
     weights |= {name: weights[name].clamp(min=0) for name in variances_among(weights)}
     check_output(output)
@@ -157,7 +160,8 @@ def pull(arguments: argparse.Namespace) -> None:
     offer = pulled.offer
     when = f"after {offer.exchanges:,} exchanges" if offer.step is None else f"of step {offer.step:,}"
     metrics = format_metrics({name: value for name, value in offer.metrics.items() if value is not None})
-    which, figures = "best " * arguments.best, f" ({metrics})" if metrics else ""
+    which = "best " * arguments.best
+    figures = f" ({metrics})" if metrics else ""
     print(owner.printable(f"The {which}center {when}{figures} is in {arguments.output}."))
 
 

@@ -24,7 +24,8 @@ class RunSettings:
     def __init__(self, overrides: Sequence[str], config_dir: Path | None) -> None:
         self._load = cache(lambda generation: load(overrides, config_dir, generation))
         self._newest = len(EARLIER_DEFAULTS)
-        saved_in, fits = cache(_saved_settings), []
+        saved_in = cache(_saved_settings)
+        fits = []
         for generation in range(self._newest + 1) if self._newest else ():
             if config := self._config(generation):
                 fits += [(_differences(config, saved), generation) for saved in saved_in(config.run_dir())]
@@ -40,7 +41,8 @@ class RunSettings:
 
     def _settings(self, generation: int | None) -> tuple[Config, Callable[[], Task]]:
         config, build_task = self._load(self._newest if generation is None else generation)
-        own, newest = config.flat(), self._config(self._newest)
+        own = config.flat()
+        newest = self._config(self._newest)
         config.kept_defaults = {
             key: own[key]
             for release in EARLIER_DEFAULTS[config.generation :]

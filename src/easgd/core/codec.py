@@ -104,14 +104,17 @@ class Codec:
 
 def _two_bit_codes_(blocks: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Codes from 0 to 3 for small, large, -small and -large, and those two magnitudes. Beyond `count` is padding."""
-    codes, sizes = blocks.signbit().view(torch.uint8), blocks.new_full((len(blocks), 1), BLOCK)
+    codes = blocks.signbit().view(torch.uint8)
+    sizes = blocks.new_full((len(blocks), 1), BLOCK)
     sizes[-1:].fill_(count - (len(blocks) - 1) * BLOCK)
     total = blocks.abs_().sum(dim=1, keepdim=True)
     # For a bell curve the two are alike. The second keeps a few far larger values from falling ever further behind.
     threshold = torch.maximum(blocks.norm(dim=1, keepdim=True) / sizes.sqrt(), blocks.amax(dim=1, keepdim=True) / 3)
     is_large = torch.sub(blocks, threshold).clamp_(min=0).sign_()
-    large_count, large_total = is_large.sum(dim=1, keepdim=True), blocks.mul_(is_large).sum(dim=1, keepdim=True)
-    totals, counts = torch.cat([total - large_total, large_total], 1), torch.cat([sizes - large_count, large_count], 1)
+    large_count = is_large.sum(dim=1, keepdim=True)
+    large_total = blocks.mul_(is_large).sum(dim=1, keepdim=True)
+    totals = torch.cat([total - large_total, large_total], 1)
+    counts = torch.cat([sizes - large_count, large_count], 1)
     return is_large.to(torch.uint8).add_(codes, alpha=2), totals.div_(counts.clamp_(min=1))
 
 

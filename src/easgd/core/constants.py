@@ -30,10 +30,8 @@ def fingerprint_of(tensor: Tensor) -> Fingerprint:
     dense = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
     if not dense.is_floating_point():
         return Fingerprint(tuple(tensor.shape), (float(int(digest(dense)[:12], 16)),), 0.0)
-    probe, total = (
-        torch.tensor(_PROBE, dtype=torch.float32, device=dense.device),
-        torch.zeros(3, dtype=torch.float64, device="cpu"),
-    )
+    probe = torch.tensor(_PROBE, dtype=torch.float32, device=dense.device)
+    total = torch.zeros(3, dtype=torch.float64, device="cpu")
     length = DEVICE_TILE // len(probe) * len(probe)
     for start in range(0, dense.numel(), length):
         parts = flat_slices(dense, start, min(dense.numel(), start + length))
@@ -110,27 +108,31 @@ class Constants:
 
     def fingerprints(self, layout: Layout, has_trained: bool) -> dict[str, Fingerprint]:
         """For comparing with other workers. From now on, those that belong to the model's state are watched."""
-        found, watched = {}, []
+        found = {}
+        watched = []
         for name, parameter in _parameters(layout).items():
             if getattr(parameter, "quant_state", None) is not None:
                 # Under a name of its own, since a job of an earlier release has a hash of the codes under `name`.
                 found[f"{name}, dequantized"] = _dequantized_fingerprint(parameter)._replace(is_firm=not has_trained)
                 continue
-            now, first = fingerprint_of(parameter), self._at_first.get(name)
+            now = fingerprint_of(parameter)
+            first = self._at_first.get(name)
             if first is None or name in layout.frozen:
                 found[name] = now._replace(is_firm=not has_trained)
                 watched.append(name)
             elif first.matches(now) and not has_trained:
                 found[name] = now._replace(is_firm=False)
         for name, (buffer, is_saved) in _buffers(layout).items():
-            now, first = fingerprint_of(buffer), self._at_first.get(name)
+            now = fingerprint_of(buffer)
+            first = self._at_first.get(name)
             is_constant = first is not None and first.matches(now)
             if is_saved or is_constant:
                 is_firm = is_constant and not (has_trained or is_counter(buffer))
                 found[name] = now._replace(is_firm=is_firm, may_be_a_cache=not is_saved)
             if is_saved and not is_counter(buffer):
                 watched.append(name)
-        self._watched, self._known = _samples(layout, watched), set(_parameters(layout))
+        self._watched = _samples(layout, watched)
+        self._known = set(_parameters(layout))
         return found
 
     def warn_of_changes(self, layout: Layout) -> None:

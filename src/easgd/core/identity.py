@@ -8,7 +8,8 @@ from easgd.core.manifest import describe_difference
 
 def identity_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, there: str) -> str | None:
     """The first difference in words. An identity may have `settings`, a `data` digest and a `weights` manifest."""
-    our_settings, their_settings = ours.get("settings", {}), theirs.get("settings", {})
+    our_settings = ours.get("settings", {})
+    their_settings = theirs.get("settings", {})
     # A key that one side lacks came with a later release, whose default keeps the earlier behaviour.
     same_data = ours.get("data") == theirs.get("data")
     for key in sorted(our_settings.keys() & their_settings.keys()):

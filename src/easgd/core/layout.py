@@ -72,7 +72,8 @@ def flat_slices(tensor: Tensor, start: int, stop: int) -> list[Tensor]:
     if tensor.is_contiguous():
         return [tensor.view(-1)[start:stop]]
     row = tensor.numel() // len(tensor)
-    (first, head), (last, tail) = divmod(start, row), divmod(stop, row)
+    (first, head) = divmod(start, row)
+    (last, tail) = divmod(stop, row)
     if first == last:
         return flat_slices(tensor[first], head, tail)
     before = flat_slices(tensor[first], head, row) if head else []
@@ -136,7 +137,8 @@ class Layout:
     def reorder(self, names: Sequence[str]) -> None:
         """Take the order of a saved center, or of other workers, who have the same tensors."""
         self.named = {name: self.named[name] for name in names}
-        self.tensors, self.manifest = list(self.named.values()), manifest_of(self.named)
+        self.tensors = list(self.named.values())
+        self.manifest = manifest_of(self.named)
         self._shapes = [tensor.shape for tensor in self.tensors]
         self._offsets = [0, *accumulate(tensor.numel() for tensor in self.tensors)]
         self._variances = variances_among(self.named)
@@ -213,7 +215,8 @@ class Layout:
         for index in self.overlapping(start, stop):
             if (tensor := tensors[index]) is None:
                 continue
-            shard, rows = self.shard(index, tensor), self._rows[index]
+            shard = self.shard(index, tensor)
+            rows = self._rows[index]
             offset = self._offsets[index] + (rows.start * math.prod(shard.shape[1:]) if rows else 0)
             at = max(0, offset - start)
             for part in flat_slices(shard, max(0, start - offset), min(shard.numel(), stop - offset)):
@@ -240,7 +243,8 @@ class Layout:
                 torch._foreach_copy_(parts, views)
 
     def flatten(self, tensors: Iterable[Tensor] | None = None) -> Tensor:
-        flat, sources = self.empty(), self.tensors if tensors is None else list(tensors)
+        flat = self.empty()
+        sources = self.tensors if tensors is None else list(tensors)
         if not self.is_sharded:
             return self.read_(flat, tensors=sources)
         for index, view in enumerate(self.views(flat)):
@@ -268,7 +272,8 @@ class Layout:
     def holding(self, parts: Tensor | Iterable[tuple[int, Tensor]]) -> Iterator[None]:
         """`assign` for a while. The worker's own values wait in host memory. Afterwards all buffers are back, too."""
         self.refresh()
-        own, buffers = self.flatten(), [(*slot, getattr(*slot[1:])) for slot in buffer_slots(self.model)]
+        own = self.flatten()
+        buffers = [(*slot, getattr(*slot[1:])) for slot in buffer_slots(self.model)]
         others = [(b, b._version, b.detach().to("cpu", copy=True)) for *_, b in buffers if not b.is_inference()]
         try:
             self.assign(parts)

@@ -58,7 +58,8 @@ class Staging:
     """Only the training thread calls it. For weights on the CPU it copies nothing."""
 
     def __init__(self, device: torch.device, offload: bool, fragment_size: int, timeout: float) -> None:
-        self.device, self._timeout = device, timeout
+        self.device = device
+        self._timeout = timeout
         # Background threads work on the state. MPS may crash if two threads use it, so there the state stays home.
         self.state_device = device if device.type == "cuda" and not offload else CPU
         self.tile = TILE if device.type == "cpu" else DEVICE_TILE
@@ -86,7 +87,8 @@ class Staging:
             if write:
                 tensor.copy_(staged)
             return
-        main, side = torch.cuda.current_stream(self.device), self._stream
+        main = torch.cuda.current_stream(self.device)
+        side = self._stream
         buffer, released = self._take(tensor, side)
         staged = buffer[: len(tensor)]
         (side if read else main).wait_event(released)
@@ -111,7 +113,9 @@ class Staging:
 
     def barrier(self) -> Callable[[], None]:
         """What a background thread calls before it touches host memory that queued work reads or writes."""
-        event, device, timeout = self.record_event(), self.device, self._timeout
+        event = self.record_event()
+        device = self.device
+        timeout = self._timeout
 
         def wait() -> None:
             if event is not None:

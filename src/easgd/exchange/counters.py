@@ -109,7 +109,8 @@ class Stopwatch:
         self._marks.append((self._now(), end_of))
         on_host = self._device.type != "cuda"
         while self._marks and (on_host or (self._last_mark.query() and self._marks[0][0].query())):
-            last, (self._last_mark, kind) = self._last_mark, self._marks.popleft()
+            last = self._last_mark
+            (self._last_mark, kind) = self._marks.popleft()
             seconds = self._last_mark - last if on_host else last.elapsed_time(self._last_mark) / 1e3
             if kind == "wait":
                 self._counters.wait_seconds += seconds

@@ -21,7 +21,8 @@ class Cut:
 
 class Cutter:
     def __init__(self, batch_size: int, accumulate: int) -> None:
-        self._batch_size, self._accumulate = batch_size, accumulate
+        self._batch_size = batch_size
+        self._accumulate = accumulate
         self.rows_per_step = batch_size * accumulate
         self._held: deque[tuple[LeasedBatch | None, Tensor]] = deque()
         self._used = 0
@@ -43,11 +44,14 @@ class Cutter:
         """A step, or whatever is left. Batches of the right size stay whole, as they may be sorted by length."""
         is_whole = job_batch_size == self._batch_size
         parts: list[Tensor] = []
-        first, completed, wanted = self._held[0][0], [], self.rows_per_step
+        first = self._held[0][0]
+        completed = []
+        wanted = self.rows_per_step
         while self._held and (len(parts) < self._accumulate if is_whole else wanted):
             origin, rows = self._held[0]
             parts.append(part := rows[self._used :] if is_whole else rows[self._used : self._used + wanted])
-            self._used, wanted = self._used + len(part), wanted - len(part)
+            self._used = self._used + len(part)
+            wanted = wanted - len(part)
             if self._used == len(rows):
                 completed += [(origin, len(rows))] if origin else []
                 self._held.popleft()

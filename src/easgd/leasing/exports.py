@@ -23,7 +23,8 @@ from easgd.util.files import write_json
 
 logger = logging.getLogger("easgd")
 
-WHOLE_FORMAT, WITHOUT_FROZEN_FORMAT = 1, 2
+WHOLE_FORMAT = 1
+WITHOUT_FROZEN_FORMAT = 2
 TRAINED_WEIGHTS = "trained.safetensors"
 
 

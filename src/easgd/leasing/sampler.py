@@ -106,7 +106,10 @@ class ElasticSampler(Sampler[list[int]]):
         _check_sizes(rows, epochs, steps, batch_size=batch_size, accumulate=accumulate, evaluate_every=evaluate_every)
         if resume and resume["format_version"] > STATE_FORMAT:
             raise UsageError(f"this sampler's state has format {resume['format_version']}; upgrade easgd")
-        self._rows, self._accumulate, self._evaluate, self._export = rows, accumulate, evaluate, export
+        self._rows = rows
+        self._accumulate = accumulate
+        self._evaluate = evaluate
+        self._export = export
         self._island = island = self._controls.options.island
         if len(set(island.poll("building its sampler", lambda: (rows, batch_size, accumulate)))) > 1:
             raise UsageError("the ranks of an island must give their samplers the same rows, batch_size and accumulate")
@@ -152,7 +155,8 @@ class ElasticSampler(Sampler[list[int]]):
             raise
         self._controls.stay_in_job()
         self._share.follow_plan()
-        self._has_joined, self._steps_at_joining = True, self._plan.budget
+        self._has_joined = True
+        self._steps_at_joining = self._plan.budget
         self._meter = Meter(optimizer, self._share.clock)
         self._timer = Timer(self._share.clock)
         self._steps = 0
@@ -247,7 +251,8 @@ class ElasticSampler(Sampler[list[int]]):
             logger.info("%s has retired, as the job's owner asked", self.worker_id)
 
     def _batches(self, assignment: Assignment) -> Iterator[list[int]]:
-        rows, island = torch.cat(list(assignment.batches)), self._island
+        rows = torch.cat(list(assignment.batches))
+        island = self._island
         # The last step of an epoch may have fewer rows than batches. Some then come twice.
         rows = rows[torch.arange(max(len(rows), count := self._accumulate * island.size)) % len(rows)]
         return (batch.tolist() for batch in rows.tensor_split(count)[island.rank :: island.size])
@@ -271,7 +276,8 @@ class ElasticSampler(Sampler[list[int]]):
         self.summary = summary
 
     def _note_step(self, *_: object) -> None:
-        before, self._busy_at = self._busy_at, self._busy_seconds()
+        before = self._busy_at
+        self._busy_at = self._busy_seconds()
         self._meter.add_step(self._share.note_trained(), self._busy_at - before)
         self._steps += 1
         if self._steps % RECORD_EVERY_STEPS == 0:
@@ -285,7 +291,8 @@ class ElasticSampler(Sampler[list[int]]):
         self._plan = plan
 
     def _rows_of(self, number: int) -> Tensor:
-        size, settings = self._plan.batch_size, self.settings
+        size = self._plan.batch_size
+        settings = self.settings
         if self._rows is None:
             return torch.arange(number * size, (number + 1) * size)
         epoch, position = divmod(number, self._plan.per_epoch)

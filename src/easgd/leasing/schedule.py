@@ -11,7 +11,8 @@ logger = logging.getLogger("easgd")
 
 class Follower:
     def __init__(self, scheduler: LRScheduler) -> None:
-        self.scheduler, self._start = scheduler, scheduler.last_epoch
+        self.scheduler = scheduler
+        self._start = scheduler.last_epoch
         # The peak rates are left out, since the job's owner may change them.
         self._state = copy.deepcopy({key: value for key, value in scheduler.state_dict().items() if key != "base_lrs"})
         self._factors = [float(group["lr"] / (group["initial_lr"] or 1)) for group in scheduler.optimizer.param_groups]

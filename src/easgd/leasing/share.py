@@ -206,7 +206,8 @@ class JobShare:
         """The answer brings every rank what has become known of the job."""
 
         def ask() -> tuple[T, _JobState, list[m.Evaluation], m.Plan | None]:
-            answer, leases = question(dispatcher := self._leader()), dispatcher.leases
+            answer = question(dispatcher := self._leader())
+            leases = dispatcher.leases
             saved = dispatcher.state_dict() if self._island.size > 1 else None
             with leases.lock:  # an evaluation that came twice would count against early stopping's patience
                 evaluations = [leases.evaluations.popleft() for _ in range(len(leases.evaluations))]
@@ -233,7 +234,8 @@ class JobShare:
 
     def _evaluate(self, is_final: bool) -> None:
         assert self._download
-        center, self._download = self._download.center(), None
+        center = self._download.center()
+        self._download = None
         metrics = self._export(center) if is_final else self._hooks.evaluate(center, None)
         if self._dispatcher:
             self._dispatcher.answer(metrics)

@@ -46,7 +46,8 @@ def make(exports: tuple[Path, Path], probes: tuple[Path, Path], beat: Callable[[
     weights = defaultdict(list)
     for name, key in _keys(*probes, beat).items():
         weights[key].append(name)
-    slots, buffer = Slots(FORMAT_VERSION, {}, []), io.BytesIO()
+    slots = Slots(FORMAT_VERSION, {}, [])
+    buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         for path in sorted(path for path in exports[0].rglob("*") if path.is_file()):
             name = path.relative_to(exports[0]).as_posix()
@@ -70,7 +71,8 @@ def fill(template: bytes, center: Mapping[str, Tensor], folder: Path) -> list[st
         archive.extractall(folder, [name for name in archive.namelist() if name != SLOTS])
     for name, places in slots.files.items():
         with safe_open(folder / name, "pt") as file:
-            tensors, metadata = {key: file.get_tensor(key).clone() for key in list(file.keys())}, file.metadata()
+            tensors = {key: file.get_tensor(key).clone() for key in list(file.keys())}
+            metadata = file.metadata()
         # Copies, because safetensors refuses tensors that share memory.
         tensors |= {key: center[own].to(getattr(torch, dtype), copy=True) for key, (own, dtype) in places.items()}
         save_file(tensors, folder / name, metadata)
@@ -85,7 +87,8 @@ def _keys(first: Path, second: Path, beat: Callable[[], None]) -> dict[str, _Key
     with safe_open(first, "pt") as one, safe_open(second, "pt") as other:
         keys = {}
         for name in list(one.keys()):
-            a, b = one.get_tensor(name), other.get_tensor(name)
+            a = one.get_tensor(name)
+            b = other.get_tensor(name)
             keys[name] = tuple(a.shape), digest(a.double()), digest(b.double())
             beat()
         return keys
@@ -95,7 +98,8 @@ def _take_apart(
     path: Path, twin: Path, weights: Mapping[_Key, list[str]], beat: Callable[[], None]
 ) -> tuple[dict[str, tuple[str, str]], bytes] | None:
     """Its slots, and the file without them."""
-    slots, constants = {}, {}
+    slots = {}
+    constants = {}
     with safe_open(path, "pt") as file:
         for name, key in _keys(path, twin, beat).items():
             if len(matches := weights.get(key, [])) == 1:

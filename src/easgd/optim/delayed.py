@@ -204,7 +204,8 @@ class DelayedStepper(Stepper):
         judges_buffers: bool,
     ) -> Tensor:
         """Turns a copy of the weights into their gap, and returns its norm."""
-        scratch, squares = self._scratch(fragment), []
+        scratch = self._scratch(fragment)
+        squares = []
         for span in self.stripes.tiles(fragment):
             gap = values[span].sub_(center_tile := center.read(span, scratch))
             self.stripes.subtract_(gap, fragment, span, leads)
@@ -228,7 +229,9 @@ class DelayedStepper(Stepper):
         """
         scratch = self._scratch(fragment)
         for span in tiles(len(fragment.own), self.stripes.tile):
-            gap, center_tile, addition = values[span], center.read(span, scratch), None
+            gap = values[span]
+            center_tile = center.read(span, scratch)
+            addition = None
             if trail is not None and (size := len(trail[span])):
                 if is_new_trail:
                     trail[span].copy_(center_tile[:size])
@@ -252,7 +255,8 @@ class DelayedStepper(Stepper):
             if kind in named:
                 return self.stripes.read_(out, fragment, named[kind].for_layout(self.layout))
             out.copy_(self.exchange.center(fragment).read(slice(0, len(out))))
-            first, runs = fragment.own.start, getattr(saved, kind)
+            first = fragment.own.start
+            runs = getattr(saved, kind)
             for offset in offsets:
                 if (start := max(offset, first)) < (stop := min(offset + len(runs[offset]), first + len(out))):
                     out[start - first : stop - first].copy_(runs[offset][start - offset : stop - offset])
@@ -280,6 +284,7 @@ class _Once:
 
     def __call__(self) -> None:
         with self._lock:
-            action, self._action = self._action, None
+            action = self._action
+            self._action = None
             if action:
                 action()

@@ -49,13 +49,19 @@ class ElasticStepper(Stepper):
             ]
 
     def _take_gap(self, fragment: Fragment, collected: Round) -> _Gap:
-        update, staged = self.exchange.new_update(fragment), ExitStack()
+        update = self.exchange.new_update(fragment)
+        staged = ExitStack()
         data = staged.enter_context(self.staging.on_device(update.data, read=False, write=True))
-        scratch, center_scratch, squares = self._scratch(fragment), self._scratch(fragment), []
-        leads, codec, (limit, judges_buffers) = self._leads(), update.codec, self._limit(fragment, collected)
+        scratch = self._scratch(fragment)
+        center_scratch = self._scratch(fragment)
+        squares = []
+        leads = self._leads()
+        codec = update.codec
+        (limit, judges_buffers) = self._limit(fragment, collected)
         with self._center_on_device(fragment) as center:
             for span in self.stripes.tiles(fragment):
-                start, gap = fragment.own.start + span.start, scratch[: span.stop - span.start] if codec else data[span]
+                start = fragment.own.start + span.start
+                gap = scratch[: span.stop - span.start] if codec else data[span]
                 center_tile = center.read(span, center_scratch)
                 self.stripes.take_gap_(gap, fragment, span, center_tile)
                 self.stripes.subtract_(gap, fragment, span, leads)
@@ -67,7 +73,8 @@ class ElasticStepper(Stepper):
 
     def _end(self, taken: _Gap | None, leaving: bool) -> None:
         if taken:
-            fragment, codec = taken.update.fragment, taken.update.codec
+            fragment = taken.update.fragment
+            codec = taken.update.codec
             with self._exchanging():
                 scratch = self._scratch(fragment)
 

@@ -39,7 +39,8 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float | Ten
     Unlike `torch.nn.utils.clip_grad_norm_` it takes sparse gradients, and a limit that lives on the device.
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    values, norm = gradient_values(parameters), gradient_norm(parameters)
+    values = gradient_values(parameters)
+    norm = gradient_norm(parameters)
     if values:
         torch._foreach_mul_(values, (max_norm / (norm + 1e-6)).clamp(max=1.0))
     return norm

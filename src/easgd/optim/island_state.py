@@ -28,7 +28,8 @@ from easgd.optim.saving import pack, unpack
 from easgd.rules.delayed import DelayedCoupling
 from easgd.util.errors import UsageError
 
-RUNS, SUMS = ("snapshots", "trails"), ("residuals", "averages")
+RUNS = ("snapshots", "trails")
+SUMS = ("residuals", "averages")
 
 
 def to_dict(
@@ -41,7 +42,8 @@ def to_dict(
 ) -> dict[str, Any]:
     """A collective while the island is `running`."""
     room = center or layout.shaped(layout.flatten(), CPU)
-    named, lengths = {"center": room}, {}
+    named = {"center": room}
+    lengths = {}
     for kind in _kinds(state, options):
         named[kind] = [torch.zeros_like(tensor) if kind in SUMS else tensor.clone() for tensor in room]
         parts: Iterable[tuple[int, Tensor]] = ()

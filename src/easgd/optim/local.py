@@ -93,7 +93,8 @@ def _batches(tensors: list[Tensor]) -> Iterator[slice]:
     for index, tensor in enumerate(tensors):
         if size and size + tensor.numel() > DEVICE_TILE:
             yield slice(start, index)
-            start, size = index, 0
+            start = index
+            size = 0
         size += tensor.numel()
     yield slice(start, None)
 
@@ -199,7 +200,8 @@ class LocalStep:
                 if not self._takes_sparse_gradients(group):
                     for parameter in group["params"]:
                         if parameter.grad is not None and parameter.grad.is_sparse:
-                            sparse[parameter], parameter.grad = parameter.grad, parameter.grad.to_dense()
+                            sparse[parameter] = parameter.grad
+                            parameter.grad = parameter.grad.to_dense()
 
         def dense_closure() -> Any:
             loss = closure() if closure else None

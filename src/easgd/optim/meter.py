@@ -23,7 +23,9 @@ class Meter:
         self._restart(job_wait_seconds=0.0)
 
     def add_step(self, samples: int, seconds: float) -> None:
-        self.steps, self._samples, self._seconds = self.steps + 1, self._samples + samples, self._seconds + seconds
+        self.steps = self.steps + 1
+        self._samples = self._samples + samples
+        self._seconds = self._seconds + seconds
         self._learning_rate = self._optimizer.param_groups[0].get("lr", 0.0)
 
     def add_figures(self, figures: Mapping[str, Tensor | float]) -> None:
@@ -38,7 +40,8 @@ class Meter:
         began = self._timer.seconds
         means = {f"worker/{name}": float(torch.stack(values).float().mean()) for name, values in self._figures.items()}
         now = self._timer.seconds
-        exchanging, waiting = stats.exchange_seconds - before.exchange_seconds, stats.wait_seconds - before.wait_seconds
+        exchanging = stats.exchange_seconds - before.exchange_seconds
+        waiting = stats.wait_seconds - before.wait_seconds
         computing = max(0.0, self._seconds + now - began - exchanging - waiting)
         figures = means | {
             "worker/distance_from_center": stats.distance,
@@ -55,7 +58,9 @@ class Meter:
 
     def _restart(self, job_wait_seconds: float) -> None:
         self._figures: defaultdict[str, list[Tensor]] = defaultdict(list)
-        self.steps, self._samples, self._seconds = 0, 0, 0.0
+        self.steps = 0
+        self._samples = 0
+        self._seconds = 0.0
         self._job_wait_seconds = job_wait_seconds
         self._stats = self._optimizer.stats()
         self._timer.restart()

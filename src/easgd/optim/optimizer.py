@@ -121,18 +121,22 @@ class ElasticOptimizer(Optimizer):
         if outlier_ratio is not None and not outlier_ratio > 1:
             raise UsageError(f"outlier_ratio={outlier_ratio!r} must be above 1, or None")
         if rule == "streaming":
-            tau, fragments = "auto" if tau is None else tau, "auto" if fragments is None else fragments
+            tau = "auto" if tau is None else tau
+            fragments = "auto" if fragments is None else fragments
         elif tau is None:
             raise UsageError(f"rule={rule!r} needs tau, the steps between exchanges; rule='streaming' chooses its own")
         check_fragment_count(fragments := 1 if fragments is None else fragments)
         buffers = (buffers,) if isinstance(buffers, str) else tuple(buffers)
         parameters = named_parameters(optimizer.param_groups, unwrapped(model))
-        claim, model = claim_of(model, parameters, island), unwrapped(model)
-        period, coupling = Period(tau, delay), choose_coupling(rule, tau, alpha, beta, delay, center_momentum)
+        claim = claim_of(model, parameters, island)
+        model = unwrapped(model)
+        period = Period(tau, delay)
+        coupling = choose_coupling(rule, tau, alpha, beta, delay, center_momentum)
         if server is None and process_group is None:
             server = default_server()
         worker_id = default_worker_id() if worker_id is None else worker_id
-        codec, has_server = choose_codec(rule, wire), server is not None
+        codec = choose_codec(rule, wire)
+        has_server = server is not None
         options = ExchangeOptions(
             coupling, period, codec, timeout, fragments, offload, buffers, outlier_ratio, has_server
         )
@@ -193,7 +197,8 @@ class ElasticOptimizer(Optimizer):
             return
         self._meet("finish()")
         running = self._running or self._start()
-        center, layout = running.finish(), running.layout
+        center = running.finish()
+        layout = running.layout
         self._warn_of_changed_constants(layout)
         self._others_training = running.exchange.others_training
         self._keep_center(layout, center)
@@ -202,9 +207,12 @@ class ElasticOptimizer(Optimizer):
         """For good, so it moves off the device."""
         tensors = layout.shaped(center, CPU) if layout.is_sharded else layout.views(center.cpu())
         self._elastic.center = dict(zip(layout.named, tensors, strict=True))
-        self._running, self._final_layout, self._finished = None, layout, True
+        self._running = None
+        self._final_layout = layout
+        self._finished = True
         if self._options.island.size > 1:  # what is left is stripes, which the ranks can no longer save together
-            self._elastic.delayed, self._elastic.remainders = DelayedState(), {}
+            self._elastic.delayed = DelayedState()
+            self._elastic.remainders = {}
 
     def synchronize(self) -> None:
         """Call it on every rank before a barrier, an evaluation or a checkpoint that the ranks make together.
@@ -289,7 +297,8 @@ class ElasticOptimizer(Optimizer):
             state = pre_hook(self, state) or state
         local, saved = saving.without_elastic(state)
         saved = island_state.opened(saved)
-        elastic, names = ElasticState.from_dict(saved), list(named_parameters(self.param_groups, self._model))
+        elastic = ElasticState.from_dict(saved)
+        names = list(named_parameters(self.param_groups, self._model))
         # Format 1 has only the center's names, which begin with the trainable parameters'.
         saved_names = (saved or {}).get("parameters") or list(elastic.center or ())[: len(names)]
         elastic.align(layout := self._new_layout())
@@ -308,7 +317,9 @@ class ElasticOptimizer(Optimizer):
         elif not job:
             if self._running:
                 self._running.exchange.close()
-            self._elastic, self._running, self._finished = elastic, None, False
+            self._elastic = elastic
+            self._running = None
+            self._finished = False
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -375,7 +386,8 @@ class ElasticOptimizer(Optimizer):
 
     def _center_sources(self, layout: Layout) -> tuple[list[Tensor], list[Tensor | None]]:
         """The center that this worker has while no exchange holds one is the first list, less the second."""
-        saved, leads = self._elastic.center or {}, self._local.leads(layout.tensors)
+        saved = self._elastic.center or {}
+        leads = self._local.leads(layout.tensors)
         points = [saved.get(name, tensor) for name, tensor in layout.named.items()]
         return points, [None if name in saved else lead for name, lead in zip(layout.named, leads, strict=True)]
 
@@ -397,7 +409,9 @@ class ElasticOptimizer(Optimizer):
         return stripes
 
     def _elastic_dict(self) -> dict[str, Any]:
-        running, state, center = self._running, self._elastic, None
+        running = self._running
+        state = self._elastic
+        center = None
         if running or state.center is not None:
             layout = self._current_layout()
             center = layout.shaped(running.exchange.saved_center() if running else self._own_center(layout), CPU)
@@ -412,7 +426,8 @@ class ElasticOptimizer(Optimizer):
         return island_state.to_dict(state, center, self._current_layout(), self._options, context, names)
 
     def _start(self) -> Stepper:
-        layout, island = self._current_layout(), self._options.island
+        layout = self._current_layout()
+        island = self._options.island
         loaded = self._elastic.center is not None and self._elastic.step
         if len(set(map(repr, island.poll("starting", lambda: (loaded, list(layout.named)))))) > 1:
             raise UsageError("the ranks of an island must all load the same optimizer state, or all none")
@@ -425,7 +440,8 @@ class ElasticOptimizer(Optimizer):
         elif isinstance(self._options.coupling, DelayedCoupling):
             self._running = DelayedStepper(context, exchange, self._local)
         else:
-            self._elastic.delayed, self._elastic.named = DelayedState(), {}
+            self._elastic.delayed = DelayedState()
+            self._elastic.named = {}
             self._running = ElasticStepper(context, exchange, self._local)
         if restart:
             self._running.restart("stale")

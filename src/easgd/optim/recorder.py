@@ -28,7 +28,9 @@ class Recorder:
 
     def __init__(self, optimizer: ElasticOptimizer, every: int = 1) -> None:
         require(isinstance(every, int) and every >= 1, "every", every, "a whole number of steps, at least 1")
-        self._optimizer, self._every, self._step = optimizer, every, 0
+        self._optimizer = optimizer
+        self._every = every
+        self._step = 0
         self._steps: list[int] = []
         self._worker: list[Tensor] = []
         self._center: list[Tensor] = []
@@ -49,8 +51,10 @@ class Recorder:
         return {"step": self._step, **self.paths()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._step, self._steps = state["step"], state["steps"].tolist()
-        self._worker, self._center = list(state["worker"].clone()), list(state["center"].clone())
+        self._step = state["step"]
+        self._steps = state["steps"].tolist()
+        self._worker = list(state["worker"].clone())
+        self._center = list(state["center"].clone())
 
     def _before(self, *_: object) -> None:
         if not self._steps:

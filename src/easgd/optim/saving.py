@@ -42,7 +42,8 @@ def unpack(packed: bytes) -> dict[str, Any]:
 
 def without_elastic(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The wrapped optimizer's state, and the elastic one if there is any."""
-    groups, elastic = [dict(group) for group in state["param_groups"]], state.get(KEY)
+    groups = [dict(group) for group in state["param_groups"]]
+    elastic = state.get(KEY)
     if groups and (packed := groups[0].pop(KEY, None)):
         elastic = unpack(packed) if isinstance(packed, bytes) else packed
     return {key: value for key, value in state.items() if key != KEY} | {"param_groups": groups}, elastic

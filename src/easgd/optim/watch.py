@@ -30,7 +30,8 @@ class WeightWatch:
         self._views = [some_values(self._layout.named[name]) for name in self._names]
 
     def around(self, local_step: Callable[[], Any]) -> Any:
-        before, result = self.sample(), local_step()
+        before = self.sample()
+        result = local_step()
         self._moves = [(self._last, before), (before, self.sample())]
         return result
 

@@ -55,13 +55,16 @@ class Mirror:
         if request.generation < self.generation:
             return Answer(bytes_of(self.values))
         if request.digest and request.digest == digest(center):
-            answer, self.values = Answer(b"", is_step=True), center.clone()
+            answer = Answer(b"", is_step=True)
+            self.values = center.clone()
         elif wire is None:
-            answer, self.values = Answer(bytes_of(center)), center.clone()
+            answer = Answer(bytes_of(center))
+            self.values = center.clone()
         elif self.generation:
             (answer := self._step(center, wire)).apply_(self.values)
         else:
-            answer, self.values = Answer(bytes_of(Codec(wire).encode_(center.clone())), wire), torch.empty_like(center)
+            answer = Answer(bytes_of(Codec(wire).encode_(center.clone())), wire)
+            self.values = torch.empty_like(center)
             answer.apply_(self.values)
         self.generation = request.generation + 1
         return answer

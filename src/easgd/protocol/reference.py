@@ -34,7 +34,8 @@ class Reference:
         if self.uses > ROUNDS_BETWEEN_STEPS * workers:
             self.last_step = codec.encode_(center - self.values)
             codec.add_(self.values, self.last_step)
-            self.generation, self.uses = self.generation + 1, 0
+            self.generation = self.generation + 1
+            self.uses = 0
         offset = codec.encode_(center - self.values)
         if known == self.generation:
             return bytes_of(offset)
@@ -46,7 +47,8 @@ def read_description(
     codec: Codec, size: int, itemsize: int, known: int, newest: int, payload: Buffer
 ) -> tuple[Answer | None, Buffer]:
     """The worker's side: what brings its reference of `size` values up to date, and the encoded offset."""
-    encoded, is_one_behind = codec.bytes_for(size), known > 0 and newest == known + 1
+    encoded = codec.bytes_for(size)
+    is_one_behind = known > 0 and newest == known + 1
     lacking = 0 if newest == known else encoded if is_one_behind else size * itemsize
     if len(payload) != lacking + encoded:
         raise ProtocolError(f"a chunk has {len(payload)} bytes instead of {lacking + encoded}")

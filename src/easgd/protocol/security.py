@@ -78,10 +78,12 @@ class Keys:
         return cls(z85.encode(secret[:32]), z85.encode(secret[32:]))
 
     def secure_center(self, router: zmq.Socket[bytes]) -> None:
-        router.curve_secretkey, router.curve_server = self.center_secret, True
+        router.curve_secretkey = self.center_secret
+        router.curve_server = True
 
     def secure_worker(self, dealer: zmq.Socket[bytes]) -> None:
-        dealer.curve_secretkey, dealer.curve_publickey = self.worker_secret, zmq.curve_public(self.worker_secret)
+        dealer.curve_secretkey = self.worker_secret
+        dealer.curve_publickey = zmq.curve_public(self.worker_secret)
         dealer.curve_serverkey = zmq.curve_public(self.center_secret)
 
     def callback(self, domain: str, key: bytes) -> bool:

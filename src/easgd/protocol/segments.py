@@ -33,7 +33,8 @@ def cut(message: Frames, segment_bytes: int) -> list[list[Buffer]]:
     """The payload's leading segments, then the header with the rest."""
     if len(message) == 1:
         return [list(message)]
-    header, payload = message[0], memoryview(message[1])
+    header = message[0]
+    payload = memoryview(message[1])
     size = max(min(segment_bytes, MAX_FRAME_BYTES), -(-len(payload) // MAX_SEGMENTS))
     *leading, rest = (payload[start : start + size] for start in range(0, len(payload), size))
     messages: list[list[Buffer]] = [[SEGMENT, segment] for segment in leading]
@@ -56,5 +57,6 @@ class Assembly:
         if not self._data or len(message) != 2:
             return message
         self.add(message[1])
-        data, self._data = self._data, bytearray()
+        data = self._data
+        self._data = bytearray()
         return [message[0], memoryview(data)]

@@ -88,9 +88,12 @@ class ZmqLink:
     def reset(self) -> None:
         self._awaited.clear()
         self._unacknowledged: deque[int] = deque()
-        self._reply, self._up, self._down = segments.Assembly(), _SegmentSize(), _SegmentSize()
+        self._reply = segments.Assembly()
+        self._up = _SegmentSize()
+        self._down = _SegmentSize()
         if self._sockets:
-            (dealer, monitor), self._sockets = self._sockets, None
+            (dealer, monitor) = self._sockets
+            self._sockets = None
             dealer.disable_monitor()
             monitor.close(linger=0)
             dealer.close(linger=0)
@@ -111,7 +114,9 @@ class ZmqLink:
         except OSError as error:
             raise LinkDownError(f"its name does not resolve: {error}") from None
         dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        dealer.reconnect_ivl, dealer.maxmsgsize, dealer.ipv6 = -1, MAX_SEALED_BYTES, address.is_ipv6
+        dealer.reconnect_ivl = -1
+        dealer.maxmsgsize = MAX_SEALED_BYTES
+        dealer.ipv6 = address.is_ipv6
         dealer.sndhwm = dealer.rcvhwm = 2 * MAX_REQUESTS * segments.MAX_SEGMENTS
         if self._keys:
             self._keys.secure_worker(dealer)

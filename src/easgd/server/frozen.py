@@ -13,7 +13,8 @@ class FrozenCenter:
     """A copy on write: each chunk is copied when it is first read, or is about to change."""
 
     def __init__(self, live: Tensor, members: Iterable[Member] = ()) -> None:
-        self._live, self._copy = live, torch.empty_like(live)
+        self._live = live
+        self._copy = torch.empty_like(live)
         self._missing = set(range(0, len(live), CHUNK_VALUES))
         self.finishing = {member for member in members if member.inflow.is_mid_update}
         """Those whose update had partly arrived. The rest of it is added here too, so that none is half in."""

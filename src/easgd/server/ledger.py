@@ -24,7 +24,8 @@ class Ledger:
         if self._returned:
             start, end = self._returned[0]
         elif self.next < budget:
-            start, end = self.next, budget
+            start = self.next
+            end = budget
         else:
             return None
         # Leases shrink towards the end, so that the job does not wait long for its slowest worker.
@@ -76,7 +77,8 @@ class Ledger:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Ledger":
         ledger = cls(Totals(**state["totals"]))
-        ledger.next, ledger._returned = state["next"], [(start, stop) for start, stop in state["owed"]]
+        ledger.next = state["next"]
+        ledger._returned = [(start, stop) for start, stop in state["owed"]]
         return ledger
 
     def _owed(self) -> list[tuple[int, int]]:

@@ -49,7 +49,8 @@ class Orders:
 
     def _set(self, job: Job, settings: dict[str, str]) -> Outcome:
         plan, changes = steering.revise(job.plan, settings)
-        was_over, is_extended = job.training_is_over(), job.steer(plan, changes)
+        was_over = job.training_is_over()
+        is_extended = job.steer(plan, changes)
         text = "; ".join(f"{key} is now {_shown(new)} (was {_shown(old)})" for key, (old, new) in changes.items())
         text += f", from epoch {job.ledger.totals.batches / plan.per_epoch:.2f} on."
         logger.info("The job's owner has changed it: %s", text)

@@ -65,6 +65,7 @@ class Pulls:
                 return begun
             self._pulls[request.id] = begun
         pull = self._pulls[request.id]
-        pull.heard_at, senders = now, pull.center.finishing
+        pull.heard_at = now
+        senders = pull.center.finishing
         senders -= {member for member in senders if member.ended or now - member.inflow.arrived_at > FINISHING_SECONDS}
         return m.Pending("a worker's update is still arriving") if senders else pull.offer

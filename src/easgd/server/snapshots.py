@@ -53,7 +53,8 @@ class Snapshots:
 
     def _keep_if_ruined(self, state: dict[str, Any]) -> None:
         """Two more snapshots would push the last good one out."""
-        scale, before = _scale_of(state), self._scale
+        scale = _scale_of(state)
+        before = self._scale
         if not scale <= RUINOUS_GROWTH * before and self._last.exists():
             if not (good := self._last.with_name("good.pt")).exists():
                 with self._last.open("rb") as source, atomic_file(good) as target:

@@ -78,7 +78,8 @@ def _batches(plan: Plan, key: str, value: float) -> int:
     """As the workers count them."""
     per_unit = {"train.steps": plan.batches_per_step, "train.tokens": plan.batches_per_token}.get(key, plan.per_epoch)
     if not per_unit or (key == "train.epochs" and not plan.has_epochs):
-        unit, other = key.removeprefix("train."), "train.epochs" if plan.has_epochs else "train.steps"
+        unit = key.removeprefix("train.")
+        other = "train.epochs" if plan.has_epochs else "train.steps"
         raise UsageError(f"this job does not count {unit}; use {other}")
     if value > MAX_BATCHES / per_unit:
         raise UsageError(f"{key} is too large")

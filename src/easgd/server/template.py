@@ -30,6 +30,7 @@ class TemplateInbox:
         parts += data
         if len(parts) < part.size:
             return False
-        self.whole, self._maker = bytes(parts), None
+        self.whole = bytes(parts)
+        self._maker = None
         self._parts.clear()
         return True

@@ -37,8 +37,11 @@ class ZmqFront:
         self._router = router = self._context.socket(zmq.ROUTER)
         router.maxmsgsize = m.MAX_SEALED_BYTES
         # A ROUTER drops replies to a peer that does not read them, so such a peer delays nobody.
-        router.sndhwm, router.rcvhwm = 2 * m.MAX_REQUESTS * segments.MAX_SEGMENTS, m.MAX_WINDOW
-        router.tcp_keepalive, router.tcp_keepalive_idle, router.backlog = 1, 60, 1024
+        router.sndhwm = 2 * m.MAX_REQUESTS * segments.MAX_SEGMENTS
+        router.rcvhwm = m.MAX_WINDOW
+        router.tcp_keepalive = 1
+        router.tcp_keepalive_idle = 60
+        router.backlog = 1024
         router.ipv6 = address.is_ipv6
         if keys:
             self._authenticator.start()

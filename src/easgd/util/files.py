@@ -33,7 +33,8 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """An empty folder that takes the place of `path` once it is filled and on disk."""
-    scratch, old = path.with_name(f".{path.name}.tmp"), path.with_name(f".{path.name}.old")
+    scratch = path.with_name(f".{path.name}.tmp")
+    old = path.with_name(f".{path.name}.old")
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
     try:
@@ -54,7 +55,9 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 def _swap(one: Path, other: Path) -> bool:
     """Exchange two names in one step, so that a reader always finds both. Only Linux can, on most file systems."""
-    renameat2, current_folder, exchange = getattr(ctypes.CDLL(None), "renameat2", None), -100, 2
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    current_folder = -100
+    exchange = 2
     return bool(renameat2 and renameat2(current_folder, bytes(one), current_folder, bytes(other), exchange) == 0)
 
 

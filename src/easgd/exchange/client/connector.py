@@ -151,7 +151,9 @@ class AddressConnector:
 
     def look(self, layout: Layout, options: ExchangeOptions, constants: Mapping[str, Fingerprint]) -> Tensor | None:
         """It may change the layout's order to the job's."""
-        island, identity, doing = options.island, identity_of(layout, constants=constants), "looking at the center"
+        island = options.island
+        identity = identity_of(layout, constants=constants)
+        doing = "looking at the center"
         with ExitStack() as cleanup:
             connection = island.lead(doing, lambda: cleanup.enter_context(closing(self._connect(options.timeout))))
 

@@ -27,11 +27,15 @@ T = TypeVar("T")
 class IslandExchange:
     def __init__(self, context: ExchangeContext, store: LocalStore, build: Callable[[Store], ServerExchange]) -> None:
         """`build` makes the leader's exchange."""
-        self._context, self._island, self._store = context, context.island, store
+        self._context = context
+        self._island = context.island
+        self._store = store
         assert self._island.relay
-        self._server, self._spread_store = StripeServer(store), IslandStore(store, self._island.relay)
+        self._server = StripeServer(store)
+        self._spread_store = IslandStore(store, self._island.relay)
         self._pool = context.staging.pool(torch.uint8 if context.options.is_encoded else store.dtype, CPU)
-        self._numbers, self.is_open = count(1), True
+        self._numbers = count(1)
+        self.is_open = True
         self.wish: Wire = context.options.codec.wire if context.options.codec else WIRES[0]
         self.share = self.momentum = self.patience = 0.0
         self.others_training = 0
@@ -91,7 +95,8 @@ class IslandExchange:
 
         sent, distances = self._ask("ending a step", note)
         if not self._island.is_leader:
-            counters.bytes_sent, counters.distances = sent, distances
+            counters.bytes_sent = sent
+            counters.distances = distances
 
     def prefetch(self, steps_left: Callable[[Fragment], int]) -> None:
         if self._leader:
@@ -110,7 +115,8 @@ class IslandExchange:
         return self._ask("finishing", lambda leader: leader.begin_last_round(fragment))
 
     def start_download(self, source: m.Source) -> Download:
-        stripes, number = self._context.empty(self._context.stripes.size, CPU), next(self._numbers)
+        stripes = self._context.empty(self._context.stripes.size, CPU)
+        number = next(self._numbers)
         self._server.downloads[number] = stripes
         self._island.poll("fetching the center", lambda: None)
         future: Future[Any] = Future()
@@ -164,9 +170,11 @@ class IslandExchange:
         def ask() -> T:
             if not isinstance(leader := self._leader, StreamingServerExchange):
                 return question(leader)
-            leader.wish, leader.patience = self.wish, self.patience
+            leader.wish = self.wish
+            leader.patience = self.patience
             answer = question(leader)
-            self.share, self.momentum = leader.share, leader.momentum
+            self.share = leader.share
+            self.momentum = leader.momentum
             return answer
 
         return self._island.decide(doing, ask)

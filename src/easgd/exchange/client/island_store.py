@@ -50,7 +50,10 @@ class IslandStore:
     """The leader's side."""
 
     def __init__(self, own: LocalStore, relay: Relay) -> None:
-        self.fragments, self.codec, self.dtype, self._relay = own.fragments, own.codec, own.dtype, relay
+        self.fragments = own.fragments
+        self.codec = own.codec
+        self.dtype = own.dtype
+        self._relay = relay
 
     def read(self, fragment: Fragment, span: slice) -> Tensor:
         return tensor_of(b"".join(self._call("read", fragment, span, lambda _: ())), self.dtype)
@@ -91,7 +94,9 @@ class IslandDownload:
     """Takes a download of the whole model, as a tensor would."""
 
     def __init__(self, store: IslandStore, number: int) -> None:
-        self._store, self._number, self.dtype = store, number, store.dtype
+        self._store = store
+        self._number = number
+        self.dtype = store.dtype
 
     def __len__(self) -> int:
         return self._store.fragments[-1].stop
@@ -102,7 +107,8 @@ class IslandDownload:
 
 def _overlaps(fragment: Fragment, span: slice) -> Iterator[tuple[int, slice, slice]]:
     """Each rank whose stripe the span touches, with the overlap counted from the stripe's start and from the span's."""
-    start, stop = fragment.start + span.start, fragment.start + span.stop
+    start = fragment.start + span.start
+    stop = fragment.start + span.stop
     for rank in range(fragment.ranks):
         stripe = fragment.stripe(rank)
         if (first := max(start, stripe.start)) < (last := min(stop, stripe.stop)):

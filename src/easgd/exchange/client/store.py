@@ -57,7 +57,8 @@ class LocalStore:
 
     @classmethod
     def of(cls, context: ExchangeContext, center: Tensor) -> "LocalStore":
-        codec, fragments = context.options.codec, context.fragments
+        codec = context.options.codec
+        fragments = context.fragments
         # Under 8 bits are too few for an offset that grows over many rounds. Such a copy follows by steps.
         if codec is None or codec.bits < 8 or context.options.is_streaming:
             return cls(center, fragments)

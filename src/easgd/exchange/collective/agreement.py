@@ -106,7 +106,9 @@ def share_center(ranks: RankGroup, context: ExchangeContext, center: Tensor) -> 
     """
     if ranks.size == 1:
         return False
-    layout, state, follows_link = context.layout, context.state, context.options.follows_link
+    layout = context.layout
+    state = context.state
+    follows_link = context.options.follows_link
     own = (
         {
             "step": state.step,
@@ -136,7 +138,8 @@ def share_center(ranks: RankGroup, context: ExchangeContext, center: Tensor) -> 
     if len(set(digests)) > 1:
         ranks.broadcast_(center, source)
     if loaded and not own:
-        state.step, state.pace = states[source]["step"], Pace(**states[source]["pace"])
+        state.step = states[source]["step"]
+        state.pace = Pace(**states[source]["pace"])
     state.may_adapt = all(states[rank]["may_adapt"] for rank in loaded)
     context.follow_loaded_state()
     if ranks.rank in behind:

@@ -47,12 +47,18 @@ class AllReduceExchange:
     """`device` is where the collectives work. Ranks act on a transfer's notes only when they collect its fragment,
     and not when it happens to end, so they all take the same decisions at the same steps."""
 
-    is_urgent, others_training = False, 0
+    is_urgent = False
+    others_training = 0
     _note_count = NOTES
 
     def __init__(self, context: ExchangeContext, ranks: RankGroup, center: Tensor, device: torch.device) -> None:
-        self._context, self._ranks, self._center, self._device = context, ranks, center, device
-        self._fragments, self._health, options = context.fragments, context.state.health, context.options
+        self._context = context
+        self._ranks = ranks
+        self._center = center
+        self._device = device
+        self._fragments = context.fragments
+        self._health = context.state.health
+        options = context.options
         self._rates = options.coupling.synchronous_rates(ranks.size)
         self._tile = TILE if device == CPU else context.stripes.tile
         self._reducers = self._build_reducers()
@@ -75,8 +81,13 @@ class AllReduceExchange:
         self._transfer_steps: float | None = None
 
     def _build_reducers(self) -> list[Reducer]:
-        context, ranks, rate, codec = self._context, self._ranks, self._rates.center_rate, self._context.options.codec
-        centers, saved, context.state.remainders = self._centers(), context.state.remainders, {}
+        context = self._context
+        ranks = self._ranks
+        rate = self._rates.center_rate
+        codec = self._context.options.codec
+        centers = self._centers()
+        saved = context.state.remainders
+        context.state.remainders = {}
         if codec is None:
             return [PlainReducer(ranks, center, rate, self._tile) for center in centers]
         pairs = zip(centers, self._remainders(saved), strict=True)
@@ -87,8 +98,11 @@ class AllReduceExchange:
 
     def _remainders(self, saved: dict[str, Tensor], kind: str = "residuals") -> list[Tensor]:
         """For the part of each fragment that this rank adds up. An island saved them by name, a plain worker by key."""
-        context, ranks, count = self._context, self._ranks, len(self._fragments)
-        named, sums = context.state.named.pop(kind, None), context.sums.setdefault(kind, {})
+        context = self._context
+        ranks = self._ranks
+        count = len(self._fragments)
+        named = context.state.named.pop(kind, None)
+        sums = context.sums.setdefault(kind, {})
         for fragment in self._fragments:
             # Under another count of ranks or fragments, a saved remainder fits no shard.
             key = "average " * (kind == "averages") + f"{ranks.rank} of {ranks.size}"
@@ -108,7 +122,8 @@ class AllReduceExchange:
             raise self._failure
         self._complete(fragment)
         self._transfer_steps = self._unread_transfer_steps.pop(fragment, self._transfer_steps)
-        workers, unread = [], self._health.unread
+        workers = []
+        unread = self._health.unread
         for offset in sorted(offset for offset in unread if fragment.start <= offset < fragment.stop):
             self._health.exchanges += offset == 0
             self._warn_if_identical(list(unread[offset].values()))
@@ -127,7 +142,8 @@ class AllReduceExchange:
 
     def _judge(self, fragment: Fragment, distances: dict[str, float]) -> list[str]:
         """Returns the workers to reset."""
-        guard, accepted = self._context.state.guard, [name for name, d in distances.items() if not is_dropped(d)]
+        guard = self._context.state.guard
+        accepted = [name for name, d in distances.items() if not is_dropped(d)]
         # The largest, because the center's moves, and so every rank's next gap, are at most about that.
         if accepted:
             worker = max(accepted, key=distances.__getitem__)
@@ -148,8 +164,10 @@ class AllReduceExchange:
         return Update(fragment, buffer[: reducer.data_size], self._context.empty(1, buffer.device), reducer.codec)
 
     def send(self, update: Update, *, leaving: bool = False, is_filler: bool = False) -> None:
-        fragment, device = update.fragment, self._device
-        reducer, buffer = self._reducers[fragment.index], self._buffers.pop(fragment.index)
+        fragment = update.fragment
+        device = self._device
+        reducer = self._reducers[fragment.index]
+        buffer = self._buffers.pop(fragment.index)
         notes = self._context.empty(self._ranks.size * self._note_count, CPU).view(-1, self._note_count)
         figures = self._figures(update, leaving)
 
@@ -184,7 +202,8 @@ class AllReduceExchange:
         pass
 
     def transfer_steps(self) -> float | None:
-        steps, self._transfer_steps = self._transfer_steps, None
+        steps = self._transfer_steps
+        self._transfer_steps = None
         return self._context.island.decide("choosing a period", lambda: steps)
 
     def latest_center(self) -> Parts:
@@ -229,7 +248,8 @@ class AllReduceExchange:
             with self._context.stopwatch.waiting(), self._ranks.failures("exchanging", only=TimeoutError):
                 self._seconds[fragment.index] = entry.running.result()
         except ExchangeError as error:
-            self._failure, self._in_flight = error, {}
+            self._failure = error
+            self._in_flight = {}
             raise
         del self._in_flight[fragment]
         self._pool.give(entry.buffer)
@@ -242,7 +262,8 @@ class AllReduceExchange:
         self._read_notes(fragment, entry.notes)
 
     def _read_notes(self, fragment: Fragment, notes: Tensor) -> None:
-        step_seconds, transfer_seconds = notes[:, STEP_SECONDS].tolist(), notes[:, TRANSFER_SECONDS].tolist()
+        step_seconds = notes[:, STEP_SECONDS].tolist()
+        transfer_seconds = notes[:, TRANSFER_SECONDS].tolist()
         # The slowest rank sets the pace. It also joins each transfer last, so its time holds no waiting for others.
         if min(transfer_seconds) and max(step_seconds):
             self._unread_transfer_steps[fragment] = min(transfer_seconds) / max(step_seconds)

@@ -30,7 +30,9 @@ class AllReduceConnector:
     def __init__(
         self, process_group: dist.ProcessGroup | None, claim: Claim, timeout: float, device: torch.device
     ) -> None:
-        self._process_group, self._timeout, self._device = process_group, timeout, device
+        self._process_group = process_group
+        self._timeout = timeout
+        self._device = device
         self._ranks: RankGroup | None = None
         ranks = self._own_ranks()
         claims = check_claims(ranks, claim)
@@ -52,7 +54,8 @@ class AllReduceConnector:
         return self._island
 
     def check(self, options: ExchangeOptions) -> None:
-        ranks, settings = self._own_ranks(), options.shared_settings()
+        ranks = self._own_ranks()
+        settings = options.shared_settings()
         self._island.each("comparing settings", lambda: agreement.require_same_settings(ranks, settings))
         options.coupling.synchronous_rates(ranks.size)
 
@@ -63,7 +66,8 @@ class AllReduceConnector:
         pass
 
     def open(self, context: ExchangeContext, offer: Callable[[Tensor], Tensor]) -> tuple[AllReduceExchange, bool]:
-        ranks, layout = self._own_ranks(), context.layout
+        ranks = self._own_ranks()
+        layout = context.layout
         # NCCL deadlocks unless all ranks call it in one order, across all their groups. Ranks that follow the link
         # send at steps of their own, between the script's collectives, so their transfers must go through Gloo.
         may_use_nccl = not context.options.follows_link or ranks.size == 1

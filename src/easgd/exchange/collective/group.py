@@ -39,7 +39,9 @@ class RankGroup:
         alone: bool = False,
     ) -> None:
         self.timeout = timeout
-        self.members, self.rank, self.size = [0], 0, 1
+        self.members = [0]
+        self.rank = 0
+        self.size = 1
         self.backends: dict[str, str] = {}
         """The backend's name for each type of device."""
         self.is_whole = True
@@ -54,13 +56,15 @@ class RankGroup:
             raise UsageError(f"rank {dist.get_rank()} is not a member of the process_group it was given")
         parent = process_group or dist.group.WORLD
         self.members = dist.get_process_group_ranks(parent)
-        self.rank, self.size = dist.get_rank(parent), len(self.members)
+        self.rank = dist.get_rank(parent)
+        self.size = len(self.members)
         self.backends = dict(pair.split(":") for pair in dist.get_backend_config(parent).split(","))
         if "cpu" not in self.backends:
             self._device = (
                 device if device and device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
             )
-        self._group, self._is_everyone = parent, self.size == dist.get_world_size()
+        self._group = parent
+        self._is_everyone = self.size == dist.get_world_size()
         with self.failures("forming the process group"):
             self._group = self._copy_of_the_world(parent) if self._is_everyone else self._copy_of_a_subgroup(parent)
 
@@ -70,12 +74,16 @@ class RankGroup:
     ) -> "RankGroup":
         """A group of any ranks, which meet in an unused store. It has NCCL if it is given a GPU."""
         ranks = cls(None, timeout, alone=True)
-        ranks.members, ranks.rank, ranks.size = members, members.index(dist.get_rank()), len(members)
+        ranks.members = members
+        ranks.rank = members.index(dist.get_rank())
+        ranks.size = len(members)
         ranks.backends = {"cpu": "gloo"} | ({"cuda": "nccl"} if gpu and gpu.type == "cuda" else {})
         if gpu and gpu.type == "cuda" and not has_gloo:
-            ranks.backends, ranks._device = {"cuda": "nccl"}, gpu
+            ranks.backends = {"cuda": "nccl"}
+            ranks._device = gpu
         with ranks.failures("forming the process group"):
-            ranks._group, ranks._is_everyone = ranks._new_group(store), False
+            ranks._group = ranks._new_group(store)
+            ranks._is_everyone = False
         return ranks
 
     def replaced_by_gloo(self) -> "RankGroup":
@@ -84,7 +92,9 @@ class RankGroup:
         prefix = self.gather(uuid.uuid4().hex, "forming the process group")[0]
         store = dist.PrefixStore(f"easgd/{prefix}", dist.group.WORLD.get_group_store())
         ranks = RankGroup(None, self.timeout, alone=True)
-        ranks.members, ranks.rank, ranks.size = self.members, self.rank, self.size
+        ranks.members = self.members
+        ranks.rank = self.rank
+        ranks.size = self.size
         ranks.names = self.names
         ranks.backends = {"cpu": "gloo"}
         ranks._is_everyone = False
@@ -122,7 +132,8 @@ class RankGroup:
         return self._new_group(dist.PrefixStore(f"easgd/{prefix}", parent.get_group_store()))
 
     def _new_group(self, store: dist.Store, address: str | None = None) -> Any:
-        group, kinds = dist.ProcessGroup(store, self.rank, self.size), dist.ProcessGroup.BackendType
+        group = dist.ProcessGroup(store, self.rank, self.size)
+        kinds = dist.ProcessGroup.BackendType
         if "cpu" in self.backends:
             setup: Any = self._timeout_for("gloo")
             if address:
@@ -142,7 +153,8 @@ class RankGroup:
 
     def release(self) -> None:
         """Free the group's threads and sockets."""
-        group, self._group = self._group, None
+        group = self._group
+        self._group = None
         if group is not None:
             dist.destroy_process_group(group) if self._is_everyone else group.shutdown()
 

@@ -44,8 +44,12 @@ class PlainReducer:
     codec: Codec | None = None
 
     def __init__(self, ranks: RankGroup, center: Tensor, rate: float, tile: int) -> None:
-        self._ranks, self._center, self._rate, self._tile = ranks, center, rate, tile
-        self.data_size, self.buffer_size = len(center), len(center) + ranks.size * NOTES
+        self._ranks = ranks
+        self._center = center
+        self._rate = rate
+        self._tile = tile
+        self.data_size = len(center)
+        self.buffer_size = len(center) + ranks.size * NOTES
         self.bytes_sent = 2 * (ranks.size - 1) * self.buffer_size * center.itemsize // ranks.size
 
     def move_center(self, buffer: Tensor, own_notes: Tensor) -> Tensor:
@@ -64,10 +68,16 @@ class EncodedReducer:
     def __init__(
         self, ranks: RankGroup, center: Tensor, rate: float, tile: int, codec: Codec, remainder: Tensor
     ) -> None:
-        self._ranks, self._center, self._rate, self._tile, self._codec = ranks, center, rate, tile, codec
+        self._ranks = ranks
+        self._center = center
+        self._rate = rate
+        self._tile = tile
+        self._codec = codec
         self.codec: Codec | None = codec
-        self._remainder, self._shard_bytes = remainder, codec.bytes_for(len(remainder))
-        self.data_size, self.buffer_size = codec.bytes_for(len(center)), ranks.size * self._shard_bytes
+        self._remainder = remainder
+        self._shard_bytes = codec.bytes_for(len(remainder))
+        self.data_size = codec.bytes_for(len(center))
+        self.buffer_size = ranks.size * self._shard_bytes
         self.bytes_sent = (ranks.size - 1) * (2 * self._shard_bytes + 4 * NOTES)
 
     @staticmethod
@@ -75,7 +85,8 @@ class EncodedReducer:
         return -(-max(1, values) // (ranks * BLOCK)) * BLOCK
 
     def move_center(self, buffer: Tensor, own_notes: Tensor) -> Tensor:
-        codec, ranks = self._codec, self._ranks
+        codec = self._codec
+        ranks = self._ranks
         buffer[self.data_size :].zero_()
         total = self._remainder.to(buffer.device, copy=True, non_blocking=True)
         for shard in ranks.all_to_all(buffer.view(ranks.size, -1), "exchanging"):
@@ -85,7 +96,8 @@ class EncodedReducer:
 
     def _share_sum(self, total: Tensor, notes: Tensor, gather: Callable[[Tensor, str], Tensor]) -> Tensor:
         """Moves the center by every rank's `total`. Returns their encodings, each followed by that rank's `notes`."""
-        codec, own_row = self._codec, total.new_empty(self._shard_bytes + notes.nbytes, dtype=torch.uint8)
+        codec = self._codec
+        own_row = total.new_empty(self._shard_bytes + notes.nbytes, dtype=torch.uint8)
         own_row[self._shard_bytes :].view(torch.float32).copy_(notes)
         for span in tiles(len(total), self._tile):
             scratch = total[span].clone()
@@ -129,7 +141,8 @@ class WeightedReducer(EncodedReducer):
         self.bytes_sent = 2 * (ranks.size - 1) * (self._shard_bytes + 4 * STREAMING_NOTES)
 
     def move_center(self, buffer: Tensor, own_notes: Tensor) -> Tensor:
-        ranks, size = self._ranks, self._shard_bytes
+        ranks = self._ranks
+        size = self._shard_bytes
         buffer[self.data_size :].zero_()
         shard = self._shard
         gauge = None if shard.gauge is None else Gauge(shard.gauge.to(buffer.device, non_blocking=True))

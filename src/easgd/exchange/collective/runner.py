@@ -46,7 +46,8 @@ class StreamRunner:
     """For NCCL, which only queues work. It needs no thread, so every rank issues its collectives in program order."""
 
     def __init__(self, staging: Staging, timeout: float) -> None:
-        self._staging, self._timeout = staging, timeout
+        self._staging = staging
+        self._timeout = timeout
         self._stream = torch.cuda.Stream(staging.device)
 
     def start(self, task: Callable[[], None], uses: Iterable[Tensor]) -> Running:
@@ -63,7 +64,9 @@ class StreamRunner:
 
 class _Queued:
     def __init__(self, began: torch.cuda.Event, ended: torch.cuda.Event, timeout: float) -> None:
-        self._began, self._ended, self._timeout = began, ended, timeout
+        self._began = began
+        self._ended = ended
+        self._timeout = timeout
 
     def done(self) -> bool:
         return bool(self._ended.query())

@@ -82,7 +82,8 @@ class Lane:
             raise UsageError("the ranks of one island were given process groups that reach different islands")
         self._members = [members[island.rank] for members in islands]
         self._names = [f"the island of rank {members[0]}" for members in islands]
-        self._timeout, self._has_gloo = island.ranks.timeout, "cpu" in backends
+        self._timeout = island.ranks.timeout
+        self._has_gloo = "cpu" in backends
         self._device = device if backends.get("cuda") == "nccl" else None
 
     def form(self) -> RankGroup:

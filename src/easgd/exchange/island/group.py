@@ -34,8 +34,11 @@ class Island:
     """Without `ranks` it is a plain worker, for which nothing here costs anything."""
 
     def __init__(self, ranks: RankGroup | None = None, relay: Relay | None = None) -> None:
-        self.ranks, self.relay = ranks or RankGroup(None, 0.0, alone=True), relay
-        self.rank, self.size, self.is_leader = self.ranks.rank, self.ranks.size, self.ranks.rank == 0
+        self.ranks = ranks or RankGroup(None, 0.0, alone=True)
+        self.relay = relay
+        self.rank = self.ranks.rank
+        self.size = self.ranks.size
+        self.is_leader = self.ranks.rank == 0
         self.is_plain = ranks is None
         """Unlike an island of one rank, which saves its state in a form that larger ones can load."""
         self._sending = threading.Lock()
@@ -94,7 +97,8 @@ class Island:
             raise failure
         for rank, (theirs, _, their_failure) in enumerate(messages):
             if theirs != doing:
-                here, there = self.ranks.name(self.rank), self.ranks.name(rank)
+                here = self.ranks.name(self.rank)
+                there = self.ranks.name(rank)
                 raise UsageError(f"an island's ranks must go in step, but {here} is {doing}, and {there} is {theirs}")
             if their_failure:
                 raise their_failure
@@ -115,7 +119,8 @@ class Island:
 
     def _swap(self, message: tuple[str, Any, Exception | None]) -> list[Any]:
         """Pickled, as in torch's own `all_gather_object`: these are the processes of one job."""
-        data, room = pickle.dumps(message), FRAME_BYTES - 8
+        data = pickle.dumps(message)
+        room = FRAME_BYTES - 8
         frame = tensor_of(len(data).to_bytes(8) + data[:room].ljust(room)).repeat(self.size, 1)
         messages = []
         for rank, row in enumerate(self.ranks.all_to_all(frame, message[0])):

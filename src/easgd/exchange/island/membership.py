@@ -32,7 +32,8 @@ def unwrapped(model: nn.Module | None) -> nn.Module | None:
 def claim_of(model: nn.Module | None, parameters: Mapping[str, Tensor], island: Any) -> Claim:
     """A problem is returned and not raised, since the other ranks must hear of it."""
     try:
-        wrapper, mesh = _ddp_wrapper(model), _mesh_of(model, parameters)
+        wrapper = _ddp_wrapper(model)
+        mesh = _mesh_of(model, parameters)
         if wrapper is not None and mesh is not None:
             raise UsageError(f"the model has DTensors inside DistributedDataParallel; {SUPPORTED}")
         own = _claim_for(mesh if wrapper is None else wrapper.process_group)
@@ -49,7 +50,8 @@ def _claim_for(group: Any) -> Claim:
     if group is None:
         return Claim()
     if isinstance(group, dist.DeviceMesh):
-        members, group = group.mesh.flatten().tolist(), group.get_coordinate() and group.get_group(group.ndim - 1)
+        members = group.mesh.flatten().tolist()
+        group = group.get_coordinate() and group.get_group(group.ndim - 1)
     elif isinstance(group, dist.ProcessGroup):
         members = dist.get_process_group_ranks(group)
     elif group == dist.GroupMember.NON_GROUP_MEMBER:

@@ -22,7 +22,8 @@ class Relay:
     """`ranks` is a group that nothing else uses."""
 
     def __init__(self, ranks: RankGroup) -> None:
-        self._ranks, self._calling = ranks, threading.Lock()
+        self._ranks = ranks
+        self._calling = threading.Lock()
         self._targets: list[Any] = [None]
         if ranks.rank:
             thread = threading.Thread(target=_serve, args=(ranks, self._targets), name="easgd-relay", daemon=True)

@@ -20,7 +20,8 @@ FIRST_CHECKS = 4
 def share_shards(tensors: Iterable[Any]) -> None:
     """Under hybrid sharding several ranks hold each shard, and FSDP2 does not start them from the same values."""
     for tensor in filter(sharding.is_sharded, tensors):
-        mesh, shard = tensor.device_mesh, sharding.local(tensor)
+        mesh = tensor.device_mesh
+        shard = sharding.local(tensor)
         for dimension in range(mesh.ndim - 1) if shard.numel() else ():
             dist.broadcast(values := shard.to(mesh.device_type), group=mesh.get_group(dimension), group_src=0)
             shard.copy_(values)
@@ -37,8 +38,10 @@ class ReplicaCheck:
     """It waits for the device, so it looks in the first periods, and then ever more seldom."""
 
     def __init__(self, island: Island, sample: Callable[[], Tensor]) -> None:
-        self._island, self._sample = island, sample
-        self._periods, self._has_differed = 0, False
+        self._island = island
+        self._sample = sample
+        self._periods = 0
+        self._has_differed = False
 
     def note_period(self) -> None:
         self._periods += 1

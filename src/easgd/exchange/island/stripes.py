@@ -36,7 +36,9 @@ class Stripes:
     """In an island, every method that moves values is a collective."""
 
     def __init__(self, island: Island, layout: Layout, fragments: list[Fragment], tile: int) -> None:
-        self._island, self._layout, self._fragments = island, layout, fragments
+        self._island = island
+        self._layout = layout
+        self._fragments = fragments
         self.size = sum(len(fragment.own) for fragment in fragments)
         """Of this rank's stripes together. In a vector of them, a fragment's is at `fragment.kept`."""
         self.tile = tile
@@ -110,7 +112,9 @@ class Stripes:
         return [fragment.stripe(rank)[span.start : span.start + self.tile] for rank in range(self._island.size)]
 
     def _read_tile_(self, out: Tensor, fragment: Fragment, span: slice, tensors: Tensors) -> Tensor:
-        layout, island, ranges = self._layout, self._island, self._ranges(fragment, span)
+        layout = self._layout
+        island = self._island
+        ranges = self._ranges(fragment, span)
         if not layout.is_sharded and fragment.stop <= layout.parameter_size:  # every replica has all that it needs
             return layout.read_(out, ranges[island.rank].start, tensors)
         rows = torch.zeros(island.size, len(ranges[0]), dtype=layout.dtype, device=layout.device)
@@ -121,7 +125,8 @@ class Stripes:
 
     def _to_give(self, tensors: Tensors, receiver: int) -> Tensors:
         """Ranks differ in their BatchNorm statistics. As under DDP, the first rank's count."""
-        layout, rank = self._layout, self._island.rank
+        layout = self._layout
+        rank = self._island.rank
 
         def gives(name: str, own: Tensor) -> bool:
             if sharding.is_sharded(own):
