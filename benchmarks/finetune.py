@@ -54,7 +54,7 @@ class FineTune:
 
 
 FINE_TUNES = {
-    "encoder": FineTune("sentence-transformers/all-MiniLM-L6-v2", 5e-4, 8, 600, 1000, 0.15),
+    "encoder": FineTune("sentence-transformers/all-MiniLM-L6-v2", 5e-4, 8, 600, 1000, 0.2),
     "decoder": FineTune("distilbert/distilgpt2", 2e-4, 4, 300, 200, 0.6),
 }
 

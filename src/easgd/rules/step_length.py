@@ -29,7 +29,7 @@ SMOOTHING_STEPS = 80
 SUDDEN_FALL = 0.15
 """The smoothed cosine is never more than this above the latest one, so that an overshoot is answered at once."""
 
-BASE_GAIN = 0.15
+BASE_GAIN = 0.6
 GAIN_PER_COSINE = 6.0
 MAX_GAIN = 2.0
 """It is above 1 because the addition comes late, and is left out wherever the signs differ."""
