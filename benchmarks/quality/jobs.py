@@ -78,5 +78,6 @@ def jobs(data: Path) -> dict[str, Job]:
         "muon-low": Job(muon, 1000, 1e-3, "Pre-training with Muon, customary rate"),
         "long": replace(all_weights, time=5000, title="Fine-tune of all weights, ten times longer"),
         "constant": Job((*full, "schedule.name=constant"), 500, 2e-4, "Fine-tune of all weights, constant rate"),
+        "constant-high": Job((*full, "schedule.name=constant"), 2000, 7e-3, "A longer one at a constant, high rate"),
         "sgd": Job((*full, "optimizer.name=sgd"), 500, 3e-3, "Fine-tune of all weights with SGD"),
     }

@@ -110,6 +110,7 @@ SIMULATED = [
         "lora": ("three", "churn", "narrow"),
         "long": ("uneven",),
         "constant": ("uneven",),
+        "constant-high": ("equal",),
         "sgd": ("uneven",),
         "full-best": ("helpers", "slow"),
         "adamw-low": ("uneven",),
@@ -132,10 +133,13 @@ def lengths_alone(job: str) -> dict[float, tuple[int, ...]]:
     """
     first = SEEDS[:1]
     return {
-        "full": dict.fromkeys((1, 2, 4, 8), first),
-        "lora": dict.fromkeys((1, 2, 4), first),
+        "full": dict.fromkeys((1, 1.5, 2, 3, 4, 8), first),
+        "lora": dict.fromkeys((1, 1.5, 2, 3, 4), first),
         "adamw": dict.fromkeys((1, 2), SEEDS),
         "muon": dict.fromkeys((0.125, 0.25, 0.5, 3), first) | dict.fromkeys((1, 1.5, 2), SEEDS),
+        "constant-high": dict.fromkeys((1, 2), first),
+        "adamw-low": dict.fromkeys((1, 2), first),
+        "muon-low": dict.fromkeys((1, 2), first),
         "long": dict.fromkeys((1, 2.5), first),
     }.get(job, dict.fromkeys((1, 2, 3), first))
 

@@ -26,6 +26,8 @@ def length_to_reach(loss: float, curve: Curve) -> float:
     """Between two runs, the loss is taken to be linear in the logarithm of the length. So it is beyond the ends."""
     spans = list(pairwise(sorted(curve)))
     short, long = next((span for span in spans if curve[span[1]] <= loss), spans[-1])
+    if curve[long] >= curve[short]:
+        raise ValueError(f"one machine gets no better between the lengths {short:g} and {long:g}")
     return short * (long / short) ** ((curve[short] - loss) / (curve[short] - curve[long]))
 
 
@@ -56,7 +58,8 @@ def _rows(tuned: dict[str, Any], runs: Runs, rows: list[Row]) -> list[str]:
             scenario = SCENARIOS[row.scenario]
             loss = statistics.fmean(run["loss"] for run in found)
             cells = [job.title, scenario.title, METHODS[row.method], f"{sum(scenario.speeds):g}"]
-            cells.append(f"**{length_to_reach(loss, curve):.2f}**")
+            is_measured = min(curve.values()) <= loss <= max(curve.values())
+            cells.append(f"**{length_to_reach(loss, curve):.2f}**" + ("" if is_measured else ", extrapolated"))
             cells.append(", ".join(f"{length_to_reach(run['loss'], curve):.2f}" for run in found))
             cells.append(f"{loss:.3f}")
             for figure in ("seconds", "period"):

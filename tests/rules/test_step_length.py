@@ -62,7 +62,9 @@ def test_steady_updates_add_up_unless_a_momentum_is_given(workers, momentum, tim
         together(world, *(walker(steps=160, center_momentum=momentum) for _ in range(workers)))
         assert times[0] < travelled(world) / 160 <= times[1] + 0.01
         text = status.render(world.center.status())
-    assert ("The throughput is 3.00 times the fastest machine's. The center's step is" in text) == (workers == 3)
+    assert ("3.00 times the fastest machine's, which is the ideal speed-up. The center's step is" in text) == (
+        workers == 3
+    )
 
 
 def test_updates_that_swing_get_no_addition_and_the_user_is_told(caplog):
@@ -72,8 +74,8 @@ def test_updates_that_swing_get_no_addition_and_the_user_is_told(caplog):
     with World() as world, caplog.at_level(logging.WARNING):
         optimizer, _ = together(world, walker(swing, 240), walker(swing, 240))
         assert optimizer.stats().step_length == 1 and abs(travelled(world)) <= 32
-        assert "do not keep their direction" in status.render(world.center.status())
-    assert caplog.text.count("do not keep their direction") == 2
+        assert "so more machines add little" in status.render(world.center.status())
+    assert caplog.text.count("so more machines add little") == 2
 
 
 def test_the_addition_is_small_beside_the_weights():

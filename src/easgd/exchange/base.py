@@ -1,5 +1,6 @@
 """What the optimizer needs from an exchange."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol, runtime_checkable
@@ -111,7 +112,8 @@ class ExchangeContext:
 
     def follow_loaded_state(self) -> None:
         """A run that began before the streaming rule's step was adaptive keeps its momentum."""
-        if self.options.is_streaming and not self.state.may_adapt:
+        if self.options.is_streaming and self.streaming_coupling.is_adaptive and not self.state.may_adapt:
+            logger.info("This run keeps center_momentum='auto', the default when it began")
             self.options = replace(self.options, coupling=replace(self.streaming_coupling, is_adaptive=False))
 
     def new_schedule(self) -> Schedule:

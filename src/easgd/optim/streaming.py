@@ -180,14 +180,14 @@ class StreamingStepper(DelayedStepper):
             self.exchange_all(last=True)
 
     def _warn_of_little_gain(self) -> None:
-        """Once. A slow link shows after two periods, and a high rate after a few more."""
+        """Once. A slow link shows after two periods, and a short step after a few more."""
         if self._has_warned or self.context.counters.rates.workers < 2:
             return
         self._step_lengths.append(1 + self._momentum)
         follows_link = self.context.options.follows_link and len(self._periods) > 1
         advice = gains.link_advice(min(self._periods)) if follows_link else None
         if self._is_adaptive and len(self._step_lengths) == gains.SETTLED_PERIODS:
-            advice = advice or gains.rate_advice(max(self._step_lengths))
+            advice = advice or gains.step_advice(max(self._step_lengths))
         if advice:
             self._has_warned = True
             logger.warning("%s", advice)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from heapq import nlargest
 
 MAX_NAMED_WORKERS = 64
-SLOW_PERIOD = 100
+SLOW_PERIOD = 80
 """In steps. Workers that hear from each other more seldom than this gain little, unless the run is very long."""
 SHORT_STEP = 1.25
 SETTLED_PERIODS = 8
@@ -28,14 +28,14 @@ def link_advice(period: float) -> str | None:
     )
 
 
-def rate_advice(step_length: float) -> str | None:
+def step_advice(step_length: float) -> str | None:
     """For a job of several workers whose step is adaptive, and has settled."""
     if step_length >= SHORT_STEP:
         return None
     return (
-        f"The workers' updates do not keep their direction, so the center's step is only {step_length:.1f} times their "
-        "mean, and more machines add little. The learning rate is high for the period. If one machine does as well at "
-        "a lower rate, use that; otherwise shorten the period, with a faster link or fewer trainable weights."
+        f"The center's step is only {step_length:.1f} times the workers' mean update, so more machines add little. "
+        "The usual causes are a learning rate near the most that the model bears, helpers that are far slower than the "
+        "fastest machine, and a long period, which a faster link or fewer trainable weights would shorten."
     )
 
 
@@ -72,5 +72,5 @@ class Gains:
 
 
 def describe(throughput: float, step_length: float | None) -> str:
-    text = f"The throughput is {throughput:.2f} times the fastest machine's."
+    text = f"The throughput is {throughput:.2f} times the fastest machine's, which is the ideal speed-up."
     return text + (f" The center's step is {step_length:.1f} times the workers' mean update." if step_length else "")

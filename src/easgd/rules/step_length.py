@@ -30,13 +30,10 @@ SUDDEN_FALL = 0.15
 """The smoothed cosine is never more than this above the latest one, so that an overshoot is answered at once."""
 
 BASE_GAIN = 0.6
+"""At a cosine of zero. The updates of a long run are mostly noise, and yet their slow drift adds up."""
 GAIN_PER_COSINE = 6.0
 MAX_GAIN = 2.0
 """It is above 1 because the addition comes late, and is left out wherever the signs differ."""
-LONG_RUN_STEPS = 500
-LONG_RUN_RAMP = 1500
-"""After the first of these, the gain rises by 1 over the second. The updates of a long run are mostly noise, so their
-cosine is near zero whatever the rate, and yet their slow drift adds up."""
 
 HORIZON_STEPS = 40
 PAYOUT = 1.5
@@ -84,10 +81,9 @@ class Gauge:
         self._closed.add_(closes)
         self.state[:2].mul_(~closes)
 
-    def gain(self, age: Tensor) -> Tensor:
+    def gain(self) -> Tensor:
         """It is 1 until there are two windows to compare."""
-        long_run = ((age - LONG_RUN_STEPS) / LONG_RUN_RAMP).clamp(0, 1)
-        gain = (BASE_GAIN + long_run + GAIN_PER_COSINE * self.cosine).clamp(0, MAX_GAIN)
+        gain = (BASE_GAIN + GAIN_PER_COSINE * self.cosine).clamp(0, MAX_GAIN)
         return torch.where(self._closed > 1, gain, 1.0)
 
 
@@ -116,10 +112,10 @@ class Lengthening:
 
     @classmethod
     def choose(
-        cls, surplus: Tensor, shares: Tensor, speeds: Tensor, steps: Tensor, age: Tensor, limit: float, gauge: Gauge
+        cls, surplus: Tensor, shares: Tensor, speeds: Tensor, steps: Tensor, limit: float, gauge: Gauge
     ) -> "Lengthening":
         """For a whole round. `speeds` are in steps, on any scale."""
-        gain = gauge.gain(age)
+        gain = gauge.gain()
         crowd = gain.clamp(min=BASE_GAIN) * surplus.sum()
         decay = torch.maximum((-steps / HORIZON_STEPS).exp(), 1 - PAYOUT / (1 + crowd))
         reach = surplus.dot(speeds) / shares.dot(speeds).clamp(min=torch.finfo(shares.dtype).tiny)

@@ -188,7 +188,6 @@ class Merge:
     decay: Tensor
     steps: Tensor
     """n, in the steps of the worker that takes the most."""
-    age: Tensor
     coverage: float = 1.0
     """Their part of a whole round. One worker's update does its share of the decay and of the momentum."""
     lengthening: Lengthening | None = None
@@ -205,9 +204,9 @@ class Merge:
         steps = steps.clamp(min=1)
         decay = (-steps / MOMENTUM_STEPS).exp()
         if given is not None:
-            return cls(shares, lead, decay.new_full((), given), decay, steps, age)
+            return cls(shares, lead, decay.new_full((), given), decay, steps)
         momentum = torch.minimum(MAX_MOMENTUM * (1 - shares.square().sum()), decay / (1 - decay))
-        return cls(shares, lead, momentum * (age / MOMENTUM_WARMUP - 1).clamp(0, 1), decay, steps, age)
+        return cls(shares, lead, momentum * (age / MOMENTUM_WARMUP - 1).clamp(0, 1), decay, steps)
 
     def move(self, gaps: Iterable[Tensor], part: Part, beta: float) -> Tensor:
         """What the center adds, times `beta`, from each worker's s_i - c. It updates m.
@@ -247,7 +246,7 @@ def lengthened(merge: Merge, work: Tensor, is_training: Tensor, samples: Tensor,
     shares = torch.as_tensor(merge.shares)
     gauge.observe((samples * shares[:, None]).sum(0), merge.steps, 1.0)
     surplus = (1 - merge.lead) * (work >= 1) * (1 - _parts_of(work))
-    lengthening = Lengthening.choose(surplus, shares, work, merge.steps, merge.age, limit, gauge)
+    lengthening = Lengthening.choose(surplus, shares, work, merge.steps, limit, gauge)
     is_going_on = (work * is_training).any()
     return replace(merge, lengthening=replace(lengthening, gain=is_going_on * lengthening.gain))
 
@@ -419,7 +418,7 @@ class Arrivals:
         counts = trust * torch.tensor([min(1.0, other.rows_per_step / batch) for other in team])
         surplus = (1 - merge.lead) * (counts - shares).clamp(min=0)
         speeds = torch.tensor([_ratio(other.steps_per_second, worker.steps_per_second) for other in team])
-        whole = Lengthening.choose(surplus, shares, speeds, merge.steps, merge.age, limit, gauge)
+        whole = Lengthening.choose(surplus, shares, speeds, merge.steps, limit, gauge)
         own = surplus[team.index(worker)] * (1 - worker.history.absence)
         return replace(merge, lengthening=replace(whole, surplus=own[None]))
 

@@ -406,8 +406,8 @@ class Center:
             return None
         fastest = max(sending, key=lambda member: member.speed)
         has_settled = arrivals.is_adaptive and fastest.history.turns >= gains.SETTLED_PERIODS
-        about_the_rate = gains.rate_advice(arrivals.step_length or 1) if has_settled else None
-        return gains.link_advice(fastest.history.period * fastest.steps_per_second) or about_the_rate
+        about_the_step = gains.step_advice(arrivals.step_length or 1) if has_settled else None
+        return gains.link_advice(fastest.history.period * fastest.steps_per_second) or about_the_step
 
     def state_dict(self, now: float) -> dict[str, Any] | None:
         """It takes no copy: `center` is the live memory. None until the center is seeded."""
