@@ -26,6 +26,8 @@ from easgd.rules.pacing import Period, Schedule, streaming_fragment_count
 from easgd.rules.streaming import StreamingCoupling
 from easgd.util.errors import UsageError
 
+logger = logging.getLogger("easgd")
+
 Restart = Literal["stale", "diverged"]
 """Why a worker takes the center's weights. Only one that diverged also loses its optimizer's state."""
 
