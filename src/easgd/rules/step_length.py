@@ -29,8 +29,9 @@ SMOOTHING_STEPS = 80
 SUDDEN_FALL = 0.15
 """The smoothed cosine is never more than this above the latest one, so that an overshoot is answered at once."""
 
-BASE_GAIN = 0.6
-"""At a cosine of zero. The updates of a long run are mostly noise, and yet their slow drift adds up."""
+BASE_GAIN = 0.35
+"""At a cosine of zero. The updates of a long run are mostly noise, and yet their slow drift adds up. More than this
+made a run at a constant, high rate end worse than one machine."""
 GAIN_PER_COSINE = 6.0
 MAX_GAIN = 2.0
 """It is above 1 because the addition comes late, and is left out wherever the signs differ."""
