@@ -204,6 +204,10 @@ class Layout:
         """The indices of the tensors that have values in that part of the flat order."""
         return range(bisect_right(self._offsets, start) - 1, bisect_left(self._offsets, stop))
 
+    def has_variance_in(self, span: slice) -> bool:
+        names = list(self.named)
+        return bool(variances_among(names[index] for index in self.overlapping(span.start, span.stop)))
+
     def match(self, tensors: Sequence[Tensor | None], start: int, *flats: Tensor) -> list[list[Tensor]]:
         """The parts of `tensors` that the flat vectors stand for from `start` on, then the matching views of each.
 

@@ -94,6 +94,7 @@ class ExchangeContext:
             count = streaming_fragment_count(layout.size, options.has_server)
         self.fragments = split_into_fragments(layout.size, count, self.island.rank, self.island.size)
         self.states = [FragmentState() for _ in self.fragments]
+        self._is_exact = [layout.has_variance_in(fragment.span) for fragment in self.fragments]
         wish = options.offload
         if wish is None:
             wish = should_offload(layout.device, layout.dtype, self.fragments)
@@ -118,6 +119,10 @@ class ExchangeContext:
             logger.info("This run keeps center_momentum='auto', the default when it began")
             self.options = replace(self.options, coupling=replace(self.streaming_coupling, is_adaptive=False))
 
+    def streaming_wire(self, fragment: Fragment, wish: Wire) -> Wire:
+        """Variances differ by orders of magnitude, so in a rounded block the largest would swamp the others."""
+        return "float32" if self._is_exact[fragment.index] else wish
+
     def new_schedule(self) -> Schedule:
         # The delayed rule exchanges after its local step, by when the step has been counted.
         first_step = self.state.step + isinstance(self.options.coupling, DelayedCoupling)
@@ -128,6 +133,7 @@ class ExchangeContext:
         if names != list(self.layout.named):
             self.layout.reorder(names)
             self.state.drop_flat_state()
+            self._is_exact = [self.layout.has_variance_in(fragment.span) for fragment in self.fragments]
 
     def parameters_in(self, fragment: Fragment, stripe: Tensor) -> Tensor:
         """This rank's stripe of a fragment, without the buffers at its end."""

@@ -42,7 +42,10 @@ def data_digests(**datasets: Any) -> DataDigests:
             found.exact.update(parts.exact)
             found.inexact.update(parts.inexact)
         elif isinstance(dataset, Sized) and len(dataset) and not isinstance(dataset, IterableDataset):
-            _add_digests(found, name, dataset)
+            try:
+                _add_digests(found, name, dataset)
+            except Exception as error:  # its own sampler may use other keys, or skip rows that cannot be read
+                logger.warning("The %s rows are not fully compared with other machines': %r", name, error)
     return found
 
 

@@ -146,7 +146,9 @@ class Stepper(ABC):
         ratio = self.context.options.outlier_ratio
         yardstick = collected.yardstick
         limit = self.state.guard.limit(ratio, yardstick, fragment.span, self.layout.size) if ratio else math.inf
-        return self.island.decide("judging a gap", lambda: (limit, yardstick.has_settled))
+        # A variance that explodes again after a reset is following the data.
+        judges_buffers = yardstick.has_settled and not self.state.health.resets
+        return self.island.decide("judging a gap", lambda: (limit, judges_buffers))
 
     def _screen_(self, gap: Tensor, squares: list[Tensor], limit: float) -> Tensor:
         """By the whole fragment's norm, so that an island drops all its stripes or none."""

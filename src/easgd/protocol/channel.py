@@ -159,12 +159,12 @@ class Channel:
         if self.job_has_ended and now >= began + min(self._timeout, ENDED_TIMEOUT):
             raise OutOfReachError(
                 f"{self.center} has ended its job and then stopped answering ({error}), before this worker had the "
-                "final model. The job's result is in the center's folder."
+                "final model. See the center's folder and its log."
             ) from error
         if now >= min(began + self._timeout, self.deadline):
             raise OutOfReachError(
                 f"{self.center} has been out of reach for {now - began:.0f} s ({error}). "
-                "Check that it is running, and that this machine can reach its port."
+                "Check that it is running, and that this machine can reach its port. A center exits when its job ends."
             ) from error
         if not self.is_down:
             self._down_since = began

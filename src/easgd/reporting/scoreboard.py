@@ -25,7 +25,7 @@ def warn_if_missing(metric: str, metrics: Mapping[str, float]) -> None:
     if metric and metric not in metrics:
         logger.warning(
             "The best center is chosen by %r, but the evaluation has no such figure, or no finite one (it has: %s). "
-            "If none has, the last center is exported, and not the best.",
+            "If no evaluation has it, the last center is exported, and not the best.",
             metric,
             ", ".join(list(metrics)[:20]) or "none",
         )
@@ -65,6 +65,7 @@ class Scoreboard:
         self.plan, self._plot = plan, plot
         self.best = Best()
         self._test: dict[str, float] = {}
+        self._has_warned = False
 
     def is_evaluation_due(self, last: int, now: int) -> bool:
         """Both count the job's batches."""
@@ -88,10 +89,13 @@ class Scoreboard:
             self.best.evaluations_since += 1
         improved = not is_ruined and self.best.consider(metrics, at.steps, center, self.plan)
         if metrics:
-            warn_if_missing(self.plan.metric, metrics)
+            lacks_metric = bool(self.plan.metric) and self.plan.metric not in metrics
+            if lacks_metric and not self._has_warned:
+                self._has_warned = True
+                warn_if_missing(self.plan.metric, metrics)
             epoch = at.batches / self.plan.per_epoch
             shown = f"{epoch:.1f}" if epoch >= 0.05 else f"{epoch:.2g}"  # a run may cover little of a large corpus
-            logger.info("epoch %s  center: %s%s", shown, format_metrics(metrics), "  (best)" * improved)
+            logger.info("epoch %s  center: %s%s", shown, format_metrics(metrics), "  (best)" * (improved and not lacks_metric))
             self._plot(at, {f"center/val_{name}": value for name, value in headline(metrics)})
         return improved
 

@@ -73,7 +73,9 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
     if isinstance(batch, Tensor):
-        return (batch.pin_memory() if batch.is_cpu else batch).to(device, non_blocking=True)
+        if device.type == "cuda" and batch.is_cpu:
+            return batch.pin_memory().to(device, non_blocking=True)
+        return batch.to(device)
     if isinstance(batch, Mapping):
         return {key: to_device(value, device) for key, value in batch.items()}
     if isinstance(batch, list | tuple):

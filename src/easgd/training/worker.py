@@ -175,7 +175,8 @@ class Worker:
                 for some, counted in self._own_passes(rows.split(self.config.eval.batch_size)):
                     found = self._parallel.call(self.task.measure, self._batch(split, some), len(some))
                     for name, total in found.items() if counted else ():
-                        totals[name] = total.double() + totals.get(name, 0)
+                        own = total.cpu() if total.is_mps else total  # which has no float64
+                        totals[name] = own.double() + totals.get(name, 0)
                     after_batch()
         finally:
             for module, training in modes.items():

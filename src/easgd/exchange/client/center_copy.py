@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from easgd.core.fragments import Fragment
-from easgd.core.wire import Wire
+from easgd.core.wire import BITS, Wire
 from easgd.exchange.client.session import Session
 from easgd.exchange.client.store import Store
 from easgd.exchange.client.transfers import Call, Target, chunks, load
@@ -59,11 +59,11 @@ class CenterCopy:
 class MirroredCopy(CenterCopy):
     """A copy that follows the center by encoded steps; see `protocol/mirror.py`."""
 
-    def __init__(self, store: Store, traffic: list[Traffic], wire: Wire, may_start_rounded: bool) -> None:
+    def __init__(self, store: Store, traffic: list[Traffic], wires: list[Wire], may_start_rounded: bool) -> None:
         super().__init__(store)
         self._traffic = traffic
         self._may_start_rounded = may_start_rounded
-        for own in traffic:
+        for own, wire in zip(traffic, wires, strict=True):
             own.wire = wire
         self.patience = 0.0
 
@@ -77,7 +77,8 @@ class MirroredCopy(CenterCopy):
             if wire and not generation:
                 # A worker that takes these weights has no gap, and the steps that follow correct both alike. One that
                 # keeps its own would mistake the rounding for its progress, and send that to the center.
-                wire = "int8" if session.unfit_since == session.number and self._may_start_rounded else None
+                may_round = self._may_start_rounded and BITS[wire] <= 8 and session.unfit_since == session.number
+                wire = "int8" if may_round else None
             holds = None if generation else digest(self._store.read(fragment, span))
             patience = round(self.patience, 3) if generation and not span.start else 0.0
             request = m.Follow(session.sender, start, size, generation, wire, holds, patience)
@@ -86,6 +87,7 @@ class MirroredCopy(CenterCopy):
 
     def peek(self, session: Session, source: m.Source, fragment: Fragment, into: Target, at: int) -> Iterator[Call]:
         """Its difference from this copy comes in 8 bits, which leaves an error far below one period's progress."""
+        wire: Wire = "float32" if self._traffic[fragment.index].wire == "float32" else "int8"
 
         def receive(span: slice, reply: m.Chunk, payload: m.Buffer) -> None:
             Answer(payload, reply.wire, reply.is_step).apply_(values := self._store.read(fragment, span))
@@ -95,5 +97,5 @@ class MirroredCopy(CenterCopy):
             start = fragment.start + span.start
             size = span.stop - span.start
             generation = self._generations.get((session.number, start), 0)
-            request = m.Follow(session.sender, start, size, generation, "int8", peek_at=source)
+            request = m.Follow(session.sender, start, size, generation, wire, peek_at=source)
             yield Call(request, b"", size, m.Chunk, partial(receive, span))

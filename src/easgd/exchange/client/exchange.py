@@ -79,7 +79,7 @@ class ServerExchange:
 
     def _new_copy(self) -> CenterCopy:
         if self._codec and not self._store.codec:
-            return MirroredCopy(self._store, self._traffic, self._codec.wire, may_start_rounded=False)
+            return MirroredCopy(self._store, self._traffic, [self._codec.wire] * len(self._traffic), may_start_rounded=False)
         return CenterCopy(self._store)
 
     @property

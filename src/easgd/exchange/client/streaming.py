@@ -35,7 +35,8 @@ class StreamingServerExchange(ServerExchange):
 
     def _new_copy(self) -> MirroredCopy:
         self._codec = CODECS[self.wish]
-        return MirroredCopy(self._store, self._traffic, self.wish, may_start_rounded=BITS[self.wish] <= 8)
+        wires = [self._context.streaming_wire(fragment, self.wish) for fragment in self._context.fragments]
+        return MirroredCopy(self._store, self._traffic, wires, may_start_rounded=True)
 
     def is_back(self, fragment: Fragment) -> bool:
         fetch = self._start_fetch(fragment)
@@ -62,7 +63,8 @@ class StreamingServerExchange(ServerExchange):
 
     def new_update(self, fragment: Fragment) -> Update:
         fine: Wire = "float32" if self._is_last_exact else "int8"
-        wire = max(fine, self.wish, key=BITS.__getitem__) if self._is_last_round else self.wish
+        wish = max(fine, self.wish, key=BITS.__getitem__) if self._is_last_round else self.wish
+        wire = self._context.streaming_wire(fragment, wish)
         self._codec = CODECS[wire]
         self._traffic[fragment.index].wire = wire
         return super().new_update(fragment)
