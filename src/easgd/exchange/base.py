@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -143,8 +143,7 @@ class ExchangeContext:
         return self.staging.empty(size, self.layout.dtype, device)
 
 
-@dataclass(frozen=True)
-class Round:
+class Round(NamedTuple):
     """One fragment's exchange, which may begin now."""
 
     rates: Rates
@@ -152,7 +151,7 @@ class Round:
     """The worker's weights are unfit, and it must first take the whole center's."""
     holds_last_gap: bool = True
     """False if this worker has joined anew since it last sent this fragment, so that the center may be an older one."""
-    yardstick: Yardstick = field(default_factory=Yardstick)
+    yardstick: Yardstick = Yardstick()
     absence: float = 0.0
     """The part of the last update's span of time in which the center went on without this worker."""
 

@@ -4,7 +4,6 @@ import logging
 import statistics
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import takewhile
 from typing import Any, cast
 
@@ -15,6 +14,7 @@ from easgd.exchange.fragment_state import Phase
 from easgd.optim.delayed import DelayedStepper
 from easgd.optim.local import LocalStep
 from easgd.reporting import gains
+from easgd.rules.elastic import Rates
 from easgd.rules.pacing import FlowControl, Throttle
 from easgd.rules.streaming import Effort, alpha_after_absence, alpha_for
 
@@ -146,7 +146,7 @@ class StreamingStepper(DelayedStepper):
         else:  # it must not depend on when a fragment happens to be back
             alpha = alpha_for(self._coupling.delay)
         alpha = alpha_after_absence(self._coupling.alpha or alpha, collected.absence)
-        return replace(collected, rates=replace(collected.rates, alpha=alpha))
+        return collected._replace(rates=Rates(alpha, collected.rates.beta, collected.rates.workers))
 
     def _send(self, update: Update, collected: Round, leaving: bool) -> None:
         fragment = update.fragment

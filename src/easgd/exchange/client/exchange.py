@@ -65,6 +65,7 @@ class ServerExchange:
         for state in context.states:
             state.traffic = Traffic()
         self._traffic = [state.traffic for state in context.states]
+        self._parameters = [context.parameters_in(fragment, own.view(fragment).base) for fragment in context.fragments]
         self._codec = context.options.codec
         self._copy = self._new_copy()
         self._pool = context.staging.pool(torch.uint8 if self._codec else own.dtype, CPU)
@@ -79,7 +80,9 @@ class ServerExchange:
 
     def _new_copy(self) -> CenterCopy:
         if self._codec and not self._store.codec:
-            return MirroredCopy(self._store, self._traffic, [self._codec.wire] * len(self._traffic), may_start_rounded=False)
+            return MirroredCopy(
+                self._store, self._traffic, [self._codec.wire] * len(self._traffic), may_start_rounded=False
+            )
         return CenterCopy(self._store)
 
     @property
@@ -131,9 +134,11 @@ class ServerExchange:
             return None
         restart = self._take_restart()
         traffic.rates = self._rates(traffic, last)
-        size = root_mean_square(self._context.parameters_in(fragment, self.center(fragment).base))
-        yardstick = Yardstick(float(size), traffic.header.version // traffic.header.workers)
-        return Round(traffic.rates, restart, traffic.pushed_in == traffic.session, yardstick)
+        assert traffic.fetched
+        delivery = traffic.fetched.delivery
+        yardstick = Yardstick(delivery.outcome, delivery.first_reply.version // delivery.first_reply.workers)
+        holds_last_gap = traffic.pushed_in == delivery.session
+        return Round(traffic.rates, restart, holds_last_gap, yardstick, delivery.last_reply.absence)
 
     def _rates(self, traffic: Traffic, last: bool) -> Rates:
         coupling = self._context.options.coupling
@@ -315,7 +320,9 @@ class ServerExchange:
                 barrier()
                 yield from fetch()
 
-            traffic.fetch = self._client.transfers.queue(calls)
+            # The guard needs the center's size, which is measured here and not in a step.
+            parameters = self._parameters[fragment.index]
+            traffic.fetch = self._client.transfers.queue(calls, conclude=lambda: float(root_mean_square(parameters)))
             traffic.own_exchanges = self._exchanges
         return traffic.fetch
 

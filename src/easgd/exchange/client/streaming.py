@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 
 from easgd.core.codec import Codec
 from easgd.core.fragments import Fragment
 from easgd.core.wire import BITS, Wire
-from easgd.exchange.base import ExchangeContext, Round, Update
+from easgd.exchange.base import ExchangeContext, Update
 from easgd.exchange.client.center_copy import MirroredCopy
 from easgd.exchange.client.driver import Driver
 from easgd.exchange.client.exchange import ServerExchange
@@ -46,11 +45,6 @@ class StreamingServerExchange(ServerExchange):
             self._traffic[fragment.index].fetch = None
             return self.is_back(fragment)
         return True
-
-    def collect(self, fragment: Fragment, *, last: bool = False) -> Round | None:
-        collected = super().collect(fragment, last=last)
-        fetched = self._traffic[fragment.index].fetched
-        return replace(collected, absence=fetched.delivery.last_reply.absence) if collected and fetched else collected
 
     def held_seconds(self, fragment: Fragment) -> float:
         delivery = self._start_fetch(fragment).result()

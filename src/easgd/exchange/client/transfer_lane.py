@@ -116,12 +116,17 @@ class TransferLane:
         self.wake()
         return future
 
-    def queue(self, calls: Callable[[], Iterator[Call]], session: int | None = None) -> Future[Delivery | None]:
+    def queue(
+        self,
+        calls: Callable[[], Iterator[Call]],
+        session: int | None = None,
+        conclude: Callable[[], object] = lambda: None,
+    ) -> Future[Delivery | None]:
         """Like `submit`, but the transfer may wait for `flush`.
 
         This lane's thread competes for Python's lock, so a step ends sooner if it wakes the lane last of all.
         """
-        transfer = Transfer(calls, session)
+        transfer = Transfer(calls, session, conclude)
         with self._lock:
             if self.failure or self._is_closing:
                 transfer.future.set_exception(self.failure or ExchangeError("this worker has left the center"))
@@ -212,6 +217,7 @@ class TransferLane:
 
     def _deliver_completed(self, now: float) -> None:
         while self._started and self._started[0].calls is None and not self._started[0].awaited:
+            outcome = self._started[0].transfer.conclude()
             with self._lock:
                 done = self._started.popleft()
             seconds = now - min(now, done.began)
@@ -220,7 +226,7 @@ class TransferLane:
             if done.moved and seconds > 0:
                 self._speeds.append(done.moved / seconds)
                 self.link_bytes_per_second = int(max(self._speeds))
-            delivery = Delivery(self._session.number, done.first_reply, done.last_reply, seconds, busy_seconds)
+            delivery = Delivery(self._session.number, done.first_reply, done.last_reply, seconds, busy_seconds, outcome)
             _settle(done.transfer.future.set_result, delivery)
 
     def _begin_session(self, reason: str | None) -> None:

@@ -41,6 +41,7 @@ class Delivery:
     """From the first request to the last reply."""
     busy_seconds: float
     """The part of that in which no earlier transfer was still under way."""
+    outcome: Any = None
 
 
 @dataclass
@@ -48,6 +49,8 @@ class Transfer:
     calls: Callable[[], Iterator[Call]]
     session: int | None = None
     """With a number, it is void in any other session, and its result is None. Without, it starts again in the next."""
+    conclude: Callable[[], object] = lambda: None
+    """It runs after the last reply, and its result is the delivery's `outcome`."""
     future: Future[Delivery | None] = field(default_factory=Future)
 
 

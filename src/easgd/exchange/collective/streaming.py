@@ -74,7 +74,14 @@ class StreamingAllReduce(AllReduceExchange):
 
     def _reducer(self, fragment: Fragment, wire: Wire) -> Reducer:
         center, shard = self._center[fragment.kept], self._shards[fragment.index]
-        return WeightedReducer(self._ranks, center, self._context.streaming_coupling, self._tile, Codec(self._context.streaming_wire(fragment, wire)), shard)
+        return WeightedReducer(
+            self._ranks,
+            center,
+            self._context.streaming_coupling,
+            self._tile,
+            Codec(self._context.streaming_wire(fragment, wire)),
+            shard,
+        )
 
     def is_back(self, fragment: Fragment) -> bool:
         return all(self._context.island.poll("looking for arrivals", lambda: self._is_stripe_back(fragment)))
