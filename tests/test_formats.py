@@ -3,13 +3,16 @@
 import json
 import shutil
 
+import pytest
 import torch
 
 import easgd
+from easgd.server.snapshots import Snapshots
 from support import islands, runs
 from support.centers import Center
 from support.models import flat, mlp, take_steps
 from support.processes import TESTS, command, run_ranks
+from support.world import World
 
 FIXTURES = TESTS / "fixtures" / "format-1"
 
@@ -121,6 +124,37 @@ def test_a_snapshot_resumes(tmp_path):
     assert stranger.wait() == 1 and "rule is delayed in this worker but elastic in the job" in stranger.output
     assert center.train(tmp_path / "worker").wait() == 0
     assert runs.summary(center.folder)["samples"] == 960 and runs.summary(center.folder)["resumed_from_step"] > 0
+
+
+def go_on_adaptively(rank, size, saved):
+    """Two workers of that many ranks each. With nothing `saved`, it begins a run and returns its state."""
+    worker, part = divmod(rank, size)
+    network = islands.network(seed=0)
+    if saved:
+        network.load_state_dict(saved[worker]["model"])
+    model = islands.wrap(network, "ddp" if size > 1 else None, islands.own_group(size))
+    optimizer = islands.build(model, rule="streaming", tau=6, delay=2, wire="float32", fragments=1)
+    if not saved:
+        islands.train(model, optimizer, range(27), worker, part, size)
+        return {"model": network.state_dict(), "optimizer": optimizer.state_dict()}
+    optimizer.load_state_dict(saved[worker]["optimizer"])
+    islands.train(model, optimizer, range(27, 40), worker, part, size)
+    return islands.flat(optimizer.center())
+
+
+@pytest.mark.parametrize(("version", "size"), [(4, 1), (5, 2)])
+def test_a_state_with_an_adaptive_step_goes_on_to_the_same_center(version, size):
+    saved = torch.load(FIXTURES.with_name(f"format-{version}") / "optimizer.pt", weights_only=True)
+    assert saved["workers"][0]["optimizer"]["elastic"]["format_version"] == version
+    center = run_ranks(2 * size, go_on_adaptively, size, saved["workers"])[0]
+    torch.testing.assert_close(center, saved["center_after_40_steps"], rtol=0, atol=1e-4)
+
+
+def test_a_snapshot_of_format_2_keeps_its_adaptive_step_and_its_gains():
+    world = World()
+    world.center.load_state_dict(Snapshots(FIXTURES.with_name("snapshot-2")).load(read_only=True), world.now)
+    assert world.center.state_dict(world.now)["identity"]["rule"]["step"] == "adaptive"
+    assert world.center.job.summary("interrupted", world.now).work == {"a": 0.75, "b": 0.25}
 
 
 def test_an_export_samples():

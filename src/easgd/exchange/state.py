@@ -16,8 +16,11 @@ from easgd.util.errors import UsageError
 
 logger = logging.getLogger("easgd")
 
-FORMAT_VERSION, ISLAND_FORMAT = 2, 3
+FORMAT_VERSION = 4
+ISLAND_FORMAT = 5
 """The later one, which `optim/island_state.py` describes, is written only where it is needed."""
+FIRST_ISLAND_FORMAT = 3
+"""Formats 2 and 3 are the same as these two, without `may_adapt` and the gauges."""
 GAUGE = "gauge"
 """With this, the keys of the gauges among the `remainders` begin."""
 

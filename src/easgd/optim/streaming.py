@@ -40,7 +40,8 @@ class StreamingStepper(DelayedStepper):
         self._is_adaptive = context.streaming_coupling.is_adaptive
         self._effort = Effort([min(own.sent_at, self.schedule.tau) for own in context.states], self._is_adaptive)
         self._periods: deque[int] = deque(maxlen=RECENT_PERIODS)
-        self._step_lengths: deque[float] = deque(maxlen=gains.SETTLED_PERIODS)
+        self._short_since = self.state.step
+        """Since this step, there have been several workers, and the center's step has been short."""
         self._report_at, self._reported, self._has_warned = FIRST_REPORT_PERIODS * count, ("", 0.0, 0), False
         self._wire = self.exchange.wish = self._flow.wire
 
@@ -180,14 +181,16 @@ class StreamingStepper(DelayedStepper):
             self.exchange_all(last=True)
 
     def _warn_of_little_gain(self) -> None:
-        """Once. A slow link shows after two periods, and a short step after a few more."""
-        if self._has_warned or self.context.counters.rates.workers < 2:
+        """Once. A slow link shows after two periods, and a short step only when it has lasted."""
+        is_alone = self.context.counters.rates.workers < 2
+        if is_alone or 1 + self._momentum >= gains.SHORT_STEP:
+            self._short_since = self.state.step
+        if self._has_warned or is_alone:
             return
-        self._step_lengths.append(1 + self._momentum)
         follows_link = self.context.options.follows_link and len(self._periods) > 1
         advice = gains.link_advice(min(self._periods)) if follows_link else None
-        if self._is_adaptive and len(self._step_lengths) == gains.SETTLED_PERIODS:
-            advice = advice or gains.step_advice(max(self._step_lengths))
+        if self._is_adaptive and self.state.step - self._short_since >= gains.SETTLED_STEPS:
+            advice = advice or gains.step_advice(1 + self._momentum)
         if advice:
             self._has_warned = True
             logger.warning("%s", advice)

@@ -8,8 +8,8 @@ MAX_NAMED_WORKERS = 64
 SLOW_PERIOD = 80
 """In steps. Workers that hear from each other more seldom than this gain little, unless the run is very long."""
 SHORT_STEP = 1.25
-SETTLED_PERIODS = 8
-"""Before that many, the center's step is short whatever the rate."""
+SETTLED_STEPS = 150
+"""Over fewer, the center's step may be short in any job."""
 
 
 def throughput_over_fastest(speeds: Sequence[float]) -> float | None:

@@ -405,7 +405,7 @@ class Center:
         if len(sending) < 2:
             return None
         fastest = max(sending, key=lambda member: member.speed)
-        has_settled = arrivals.is_adaptive and fastest.history.turns >= gains.SETTLED_PERIODS
+        has_settled = arrivals.is_adaptive and fastest.history.age >= gains.SETTLED_STEPS
         about_the_step = gains.step_advice(arrivals.step_length or 1) if has_settled else None
         return gains.link_advice(fastest.history.period * fastest.steps_per_second) or about_the_step
 
