@@ -1,5 +1,6 @@
 """Files that a release wrote must open in every later one. Never regenerate these; add a folder for a new format."""
 
+import copy
 import json
 import shutil
 
@@ -129,7 +130,7 @@ def test_a_snapshot_resumes(tmp_path):
 def go_on_adaptively(rank, size, saved):
     """Two workers of that many ranks each. With nothing `saved`, it begins a run and returns its state."""
     worker, part = divmod(rank, size)
-    network = islands.network(seed=0)
+    network, saved = islands.network(seed=0), copy.deepcopy(saved)  # the ranks were sent one shared memory
     if saved:
         network.load_state_dict(saved[worker]["model"])
     model = islands.wrap(network, "ddp" if size > 1 else None, islands.own_group(size))

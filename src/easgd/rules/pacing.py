@@ -170,7 +170,7 @@ class FlowControl:
     | The queue is | And                                      | So                 |
     |--------------|------------------------------------------|--------------------|
     | Long         | The encoding is not the smallest         | A smaller encoding |
-    | Long         | It is                                    | One fragment fewer |
+    | Long         | It is, and over two are on their way     | One fragment fewer |
     | Short        | The window is what holds fragments back  | One fragment more  |
     | Short        | It is not, so the link has time to spare | A finer encoding   |
     """
@@ -223,7 +223,10 @@ class FlowControl:
         self._base = on_link if self.window == 1 and not self._level else min(self._base, on_link)
         queue = max(2, self.window) * (on_link - self._base) / self.delay
         held = self.window * (1 - on_link / self.delay)
-        if queue > LONG_QUEUE:
+        if queue > LONG_QUEUE and not self._level and self.window == 2 < self._fragments - 1:
+            # One goes up while the other comes down, so the delay is the link's own. Backing off would idle half of it.
+            self._base = on_link
+        elif queue > LONG_QUEUE:
             if self._level:
                 self._level -= 1
             else:

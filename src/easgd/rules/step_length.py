@@ -29,10 +29,13 @@ SMOOTHING_STEPS = 80
 SUDDEN_FALL = 0.15
 """The smoothed cosine is never more than this above the latest one, so that an overshoot is answered at once."""
 
-BASE_GAIN = 0.35
-"""At a cosine of zero. The updates of a long run are mostly noise, and yet their slow drift adds up. More than this
-made a run at a constant, high rate end worse than one machine."""
-GAIN_PER_COSINE = 6.0
+BASE_GAIN = 0.4
+"""For a cosine between zero and `NOISE_COSINE`, where jobs at a high rate stay. A mean is less noisy than one update,
+and bears this much. More did harm in pre-training, and at a constant, high rate."""
+NOISE_COSINE = 0.15
+GAIN_ABOVE = 12.0
+LOSS_BELOW = 6.0
+"""How steeply the gain follows the cosine above that range, and below it."""
 MAX_GAIN = 2.0
 """It is above 1 because the addition comes late, and is left out wherever the signs differ."""
 
@@ -84,7 +87,8 @@ class Gauge:
 
     def gain(self) -> Tensor:
         """It is 1 until there are two windows to compare."""
-        gain = (BASE_GAIN + GAIN_PER_COSINE * self.cosine).clamp(0, MAX_GAIN)
+        above = GAIN_ABOVE * (self.cosine - NOISE_COSINE).clamp(min=0)
+        gain = (BASE_GAIN + above + LOSS_BELOW * self.cosine.clamp(max=0)).clamp(0, MAX_GAIN)
         return torch.where(self._closed > 1, gain, 1.0)
 
 
