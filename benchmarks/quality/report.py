@@ -95,7 +95,7 @@ def _plot(runs: Runs, path: Path) -> None:
             axes.plot(times, losses, "o-", color="tab:blue", markevery=[-1], label="easgd: speeds 1, 1, 1/2 and 1/4")
             speedup = length_to_reach(losses[-1], curve)
             axes.annotate("", (seconds, losses[-1]), (speedup * seconds, losses[-1]), arrowprops={"arrowstyle": "->"})
-            axes.annotate(f"{speedup:.1f} times sooner", (seconds, losses[-1]), (12, 5), textcoords="offset points")
+            axes.annotate(f"{speedup:.1f} times sooner", (seconds, losses[-1]), (4, -14), textcoords="offset points")
         axes.set(title=JOBS[name].title, xlabel="Seconds", ylabel="Test loss", xlim=(0, None))
         axes.legend(fontsize=8, frameon=False)
     figure.savefig(path, dpi=100)
