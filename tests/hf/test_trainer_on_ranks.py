@@ -22,7 +22,9 @@ def start(base, folder, per_rank=lambda rank: {}, **options):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("elastic", [{}, {"tau": 2, "delay": 1, "wire": "int8"}], ids=["defaults", "fixed"])
+@pytest.mark.parametrize(
+    "elastic", [{}, {"tau": 2, "delay": 1, "wire": "int8", "center_momentum": 0.5}], ids=["defaults", "fixed"]
+)
 def test_ranks_exchange_in_place_of_ddp_and_evaluate_and_save_the_center(base, tmp_path, elastic):
     sizes = {"per_device_train_batch_size": 8, "learning_rate": 0.04, "elastic": elastic}
     options = sizes | {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_steps": 7}
