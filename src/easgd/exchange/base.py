@@ -86,8 +86,12 @@ class ExchangeContext:
         local_settings: Mapping[str, str],
     ) -> None:
         self.local_settings = local_settings
-        self.options, self.layout, self.state, self.counters = options, layout, state, counters
-        self.constants, self.island = constants, options.island
+        self.options = options
+        self.layout = layout
+        self.state = state
+        self.counters = counters
+        self.constants = constants
+        self.island = options.island
         self.follow_loaded_state()
         count = options.fragments
         if options.is_streaming and count == "auto":

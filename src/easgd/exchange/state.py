@@ -120,7 +120,8 @@ class ElasticState:
             return
         # Buffers that were not averaged then may be now.
         added = [name for name in layout.chosen_buffers if name not in self.center]
-        own, saved = [entry for entry in layout.manifest if entry[0] not in added], manifest_of(self.center)
+        own = [entry for entry in layout.manifest if entry[0] not in added]
+        saved = manifest_of(self.center)
         sides = "the trainable weights", "the saved center"
         if difference := describe_difference(own, saved, *sides):
             if set(names_in(own)) == set(self.center) or describe_difference_in_order(own, saved, *sides):
@@ -135,7 +136,10 @@ class ElasticState:
 
     def drop_flat_state(self) -> None:
         """For when the layout's order changes under it."""
-        self.remainders, self.delayed, self.guard.latest, self.named = {}, DelayedState(), {}, {}
+        self.remainders = {}
+        self.delayed = DelayedState()
+        self.guard.latest = {}
+        self.named = {}
 
 
 def _on_host(entries: dict[Any, Any]) -> dict[Any, Any]:
@@ -144,7 +148,8 @@ def _on_host(entries: dict[Any, Any]) -> dict[Any, Any]:
 
 def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     """Format 1 had no fragments, so all that it holds belongs to one at offset 0."""
-    health, old = dict(saved["health"]), saved.get("delayed", {})
+    health = dict(saved["health"])
+    old = saved.get("delayed", {})
     if non_finite := health.pop("unhandled"):
         health["unread"] = {0: dict.fromkeys(non_finite, math.nan)}
     delayed: dict[str, Any] = {} if old.get("trail") is None else {"trails": {0: old["trail"]}}

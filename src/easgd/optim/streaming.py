@@ -29,7 +29,8 @@ class StreamingStepper(DelayedStepper):
 
     def __init__(self, context: ExchangeContext, exchange: Exchange, local: LocalStep) -> None:
         super().__init__(context, cast(StreamingExchange, exchange), local)
-        count, codec = len(context.fragments), context.options.codec
+        count = len(context.fragments)
+        codec = context.options.codec
         self._flow = FlowControl(count, codec.wire if codec else None)
         self._read_clocks()
         self._throttle = Throttle(count, self._spent_seconds)
@@ -42,7 +43,9 @@ class StreamingStepper(DelayedStepper):
         self._periods: deque[int] = deque(maxlen=RECENT_PERIODS)
         self._short_since = self.state.step
         """Since this step, there have been several workers, and the center's step has been short."""
-        self._report_at, self._reported, self._has_warned = FIRST_REPORT_PERIODS * count, ("", 0.0, 0), False
+        self._report_at = FIRST_REPORT_PERIODS * count
+        self._reported = ("", 0.0, 0)
+        self._has_warned = False
         self._wire = self.exchange.wish = self._flow.wire
 
     def _read_clocks(self) -> None:
@@ -72,7 +75,8 @@ class StreamingStepper(DelayedStepper):
         assert isinstance(exchange, StreamingAllReduce)
         self.layout.refresh()
         self._wait_for_all()
-        exchange.is_waiting, exchange.were_all_waiting = True, False
+        exchange.is_waiting = True
+        exchange.were_all_waiting = False
         while not exchange.were_all_waiting:
             self._exchange(self.context.fragments[self.schedule.next], last=False, leaving=False)
             self._wait_for_all()
@@ -105,7 +109,8 @@ class StreamingStepper(DelayedStepper):
         self.state.step += 1
         self._throttle.note_step(self._step_seconds)
         while self._may_send():
-            fragment, sent = self.context.fragments[self.schedule.next], self._effort.sent
+            fragment = self.context.fragments[self.schedule.next]
+            sent = self._effort.sent
             if not self.exchange.is_back(fragment):  # after a new join, each must be fetched again
                 break
             self._throttle.note_sent()
@@ -197,13 +202,17 @@ class StreamingStepper(DelayedStepper):
 
     def _report(self) -> None:
         """Say what has been chosen, once it has settled, and again when it has changed much."""
-        options, rates, tau = self.context.options, self.context.counters.rates, self.schedule.tau
-        seconds, count = self.context.stopwatch.step_seconds, len(self.context.fragments)
+        options = self.context.options
+        rates = self.context.counters.rates
+        tau = self.schedule.tau
+        seconds = self.context.stopwatch.step_seconds
+        count = len(self.context.fragments)
         wire, period, workers = self._reported
         is_same = (wire, workers) == (self._wire, rates.workers) and period / 2 <= tau <= 2 * period
         if self._effort.sent < self._report_at or is_same:
             return
-        self._report_at, self._reported = 2 * self._effort.sent, (self._wire, tau, rates.workers)
+        self._report_at = 2 * self._effort.sent
+        self._reported = (self._wire, tau, rates.workers)
 
         def reason(is_given: object, why: str) -> str:
             return "as given" if is_given else why

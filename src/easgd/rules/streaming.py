@@ -215,7 +215,8 @@ class Merge:
         Statistics are averaged and never extrapolated, since a variance that overshot could fall below zero.
         """
         lengthening = self.lengthening
-        center, average = part.center[: part.parameters], part.average[: part.parameters]
+        center = part.center[: part.parameters]
+        average = part.average[: part.parameters]
         decay = lengthening.decay if lengthening else self.decay
         average.mul_(1 - self.coverage * (1 - decay))
         rate = (1 - decay) / self.steps

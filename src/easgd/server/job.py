@@ -84,7 +84,8 @@ class Job:
         self._plotted = 0, 0
         self._gains = Gains()
         self._reached: object = None
-        self._reached_at, self._setbacks = now, 0
+        self._reached_at = now
+        self._setbacks = 0
         self._resumed_from = trained.steps
 
     @property
@@ -98,12 +99,15 @@ class Job:
         plan = msgspec.structs.replace(plan, has_lazy_order=self.plan.has_lazy_order)
         if plan != self.plan and plan.batch_size == self.plan.batch_size:  # the ledger counts in those batches
             self.scores.plan = plan
-            self._ending, self._concluded, self._is_told_to_end = None, None, False
+            self._ending = None
+            self._concluded = None
+            self._is_told_to_end = False
             self.begin()
 
     def steer(self, plan: Plan, changes: Changes) -> bool:
         """Follow the owner's new plan, or raise UsageError. Returns whether that reopens a job that had ended."""
-        handed_out, reopens = self.ledger.next, self.has_ended
+        handed_out = self.ledger.next
+        reopens = self.has_ended
         reached = f"epoch {handed_out / plan.per_epoch:.4g}"
         if plan.batches_per_step:
             reached += f" (train.steps={math.ceil(handed_out / plan.batches_per_step)})"
@@ -117,13 +121,16 @@ class Job:
         if gives_more and self.training_is_over():
             self._ending = self._concluded = self._eval_task = self._candidate = None
             self.export = Export(self._records.publish)
-            self._is_told_to_end, self.scores.best.evaluations_since = False, 0
-        self.scores.plan, self.edits = plan, self.edits + 1
+            self._is_told_to_end = False
+            self.scores.best.evaluations_since = 0
+        self.scores.plan = plan
+        self.edits = self.edits + 1
         self._records.note_change(plan, self.ledger.totals.batches, changes, reopens)
         return reopens
 
     def end_now(self) -> None:
-        self._is_told_to_end, self.edits = True, self.edits + 1
+        self._is_told_to_end = True
+        self.edits = self.edits + 1
 
     @property
     def has_ended(self) -> bool:
@@ -155,7 +162,9 @@ class Job:
     def stall(self, now: float, active_at: float, limit: float) -> str | None:
         """Why the job is getting nowhere, if it has been for `limit` seconds."""
         if (reached := (self.ledger.totals.batches, self._evaluated_at, self._ending)) != self._reached:
-            self._reached, self._reached_at, self._setbacks = reached, now, 0
+            self._reached = reached
+            self._reached_at = now
+            self._setbacks = 0
         if self._concluded:
             return None
         if now - active_at > limit:
@@ -166,7 +175,8 @@ class Job:
 
     def fail(self, error: str, now: float) -> None:
         summary = replace(self.summary("failed", now), error=error)
-        self._concluded, self._eval_task = lambda: summary, None
+        self._concluded = lambda: summary
+        self._eval_task = None
 
     def absorb(self, worker: str, report: Report, now: float) -> None:
         for done in report.done:
@@ -204,7 +214,8 @@ class Job:
         throughput = throughput_over_fastest([member.record.throughput.rows_per_second for member in live])
         if rows:
             self._gains.add(worker, rows, throughput, step_length)
-        at, (last_at, last_live) = self.ledger.totals.batches, self._plotted
+        at = self.ledger.totals.batches
+        (last_at, last_live) = self._plotted
         if at > last_at and (len(live) != last_live or at - last_at >= self.plan.budget / 100):
             self._plotted = at, len(live)
             figures = {"live_workers": len(live), "throughput_over_fastest": throughput, "step_length": step_length}
@@ -253,7 +264,9 @@ class Job:
         )
 
     def describe(self, rows_per_second: float = 0.0) -> dict[str, Any]:
-        totals, plan, outcome = self.ledger.totals, self.plan, self.outcome
+        totals = self.ledger.totals
+        plan = self.plan
+        outcome = self.outcome
         rate = 0.0 if self.training_is_over() else rows_per_second
         return {
             "status": outcome.status if outcome else "running",
@@ -269,7 +282,8 @@ class Job:
         }
 
     def state_dict(self, now: float) -> dict[str, Any]:
-        outcome, template = self.outcome, self.template.whole
+        outcome = self.outcome
+        template = self.template.whole
         return {
             "plan": msgspec.to_builtins(self.plan),
             "ledger": self.ledger.state_dict(),
@@ -291,8 +305,10 @@ class Job:
         job = cls(msgspec.convert(state["plan"], Plan), ledger.totals, records, now - state["seconds"])
         job.ledger = ledger
         job.scores.best.load_state_dict(state["best"])
-        job._evaluated_at, job._ending = state["evaluated_at"], state["ending"]
-        job.bytes_received, job.peak_workers = state["bytes_received"], state["peak_workers"]
+        job._evaluated_at = state["evaluated_at"]
+        job._ending = state["ending"]
+        job.bytes_received = state["bytes_received"]
+        job.peak_workers = state["peak_workers"]
         job._gains = Gains(**state.get("gains", {}))
         job._is_told_to_end = state.get("is_told_to_end", False)
         if (template := state.get("template")) is not None:
@@ -316,7 +332,8 @@ class Job:
         assert self._candidate is not None
         ending = self._reason_to_end()  # first, since a gain in this evaluation renews the patience
         self.scores.record_validation(metrics, self._candidate.whole(), self._candidate_at)
-        self._candidate, self._evaluated_at = None, self._candidate_at.batches
+        self._candidate = None
+        self._evaluated_at = self._candidate_at.batches
         if self._candidate_is_last:
             self._ending = ending
             if self.scores.best.center is None:

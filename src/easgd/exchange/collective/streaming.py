@@ -47,11 +47,15 @@ class StreamingAllReduce(AllReduceExchange):
     share = momentum = 0.0
     patience = 0.0
     is_waiting = were_all_waiting = False
-    _is_finishing, _has_warned, _note_count = False, False, STREAMING_NOTES
+    _is_finishing = False
+    _has_warned = False
+    _note_count = STREAMING_NOTES
 
     def _build_reducers(self) -> list[Reducer]:
-        state, codec = self._context.state, self._context.options.codec
-        saved, state.remainders = state.remainders, {}
+        state = self._context.state
+        codec = self._context.options.codec
+        saved = state.remainders
+        state.remainders = {}
         sums = zip(self._fragments, self._remainders(saved), self._remainders(saved, "averages"), strict=True)
         self._shards = [self._shard(fragment, remainder, average, saved) for fragment, remainder, average in sums]
         self._ending: set[Fragment] = set()
@@ -60,7 +64,9 @@ class StreamingAllReduce(AllReduceExchange):
         return [self._reducer(fragment, first) for fragment in self._fragments]
 
     def _shard(self, fragment: Fragment, remainder: Tensor, average: Tensor, saved: dict[str, Tensor]) -> Shard:
-        context, ranks, layout = self._context, self._ranks, self._context.layout
+        context = self._context
+        ranks = self._ranks
+        layout = self._context.layout
         start = fragment.own.start + ranks.rank * len(average)
         parameters = max(0, min(start + len(average), fragment.own.stop, layout.parameter_size) - start)
         gauge = None
@@ -73,7 +79,8 @@ class StreamingAllReduce(AllReduceExchange):
         return Shard(remainder, average, parameters, gauge, speed_limit(layout.parameter_size, layout.frozen_size))
 
     def _reducer(self, fragment: Fragment, wire: Wire) -> Reducer:
-        center, shard = self._center[fragment.kept], self._shards[fragment.index]
+        center = self._center[fragment.kept]
+        shard = self._shards[fragment.index]
         return WeightedReducer(
             self._ranks,
             center,
@@ -107,7 +114,8 @@ class StreamingAllReduce(AllReduceExchange):
 
     def close(self) -> None:
         """Ranks have sent different numbers of fragments, so they go through the last rounds, with nothing in them."""
-        count, last_ones = len(self._fragments), 0
+        count = len(self._fragments)
+        last_ones = 0
         with suppress(ExchangeError):
             while last_ones < count:
                 self.collect(fragment := self._fragments[self._context.schedule.next])
