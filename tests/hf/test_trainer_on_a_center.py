@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 from itertools import groupby
+from statistics import fmean
 
 import datasets
 import pytest
@@ -42,12 +43,15 @@ def test_unlike_machines_share_one_budget_and_end_with_one_model(base, tmp_path,
 
     seen = Counter(hub.rows_seen(fast) + hub.rows_seen(slow))
     assert seen == dict.fromkeys(range(hub.ROWS), 2)
-    assert len(hub.rows_seen(fast)) > len(hub.rows_seen(slow)) > 0
     assert "epochs=9.0 is ignored: the job's is 2.0" in second.output and "learning_rate=0.5 is ign" in second.output
-    assert 0.015 < max(two["rates"]) <= 0.02 and min(two["rates"]) < 0.008 and min(one["rates"]) < 0.001
+    assert 0.015 < max(two["rates"]) <= 0.02 and min(one["rates"] + two["rates"]) < 0.001
+    # Whichever machine gets a row, its rate is that of one schedule, which falls from 0.02 to 0.
+    rows = {"fast": 4 * one["state"].global_step, "slow": 6 * two["state"].global_step}
+    work = {name: own / sum(rows.values()) for name, own in rows.items()}
+    assert work["fast"] * fmean(one["rates"]) + work["slow"] * fmean(two["rates"]) == pytest.approx(0.01, rel=0.15)
     assert one["evaluations"] == two["evaluations"] and len(one["evaluations"]) >= 2
     assert one["loss"] == pytest.approx(one["evaluations"][-1], rel=0.05) and one["loss"] < 3.5
-    assert one["epochs"] == 2 and one["state"].epoch == pytest.approx(2, abs=0.1)
+    assert one["epochs"] == 2 and one["state"].epoch == two["state"].epoch == 2
 
     exports = center.folder / "model", fast / "final", slow / f"checkpoint-{two['state'].global_step}"
     assert_same(one["weights"], two["weights"], *(hub.load_adapter(base, folder) for folder in exports))
@@ -59,8 +63,9 @@ def test_unlike_machines_share_one_budget_and_end_with_one_model(base, tmp_path,
         one["evaluations"]
     )
     job_steps = [step for step, _ in runs.curves(center.folder, "center")["center/val_loss"]]
-    assert one["evaluation_steps"][-1] == two["evaluation_steps"][-1] == job_steps[-1] > one["state"].global_step
-    assert summary["work"]["fast"] > summary["work"]["slow"] and 1 < summary["throughput_over_fastest"] <= 2
+    assert one["evaluation_steps"] == two["evaluation_steps"] == job_steps
+    assert job_steps[-1] == 120 > one["state"].global_step
+    assert summary["work"] == pytest.approx(work, abs=0.01) and 1 < summary["throughput_over_fastest"] <= 2
     assert summary["step_length"] >= 1 and runs.curves(center.folder, "center")["center/throughput_over_fastest"]
     assert runs.curves(center.folder, "worker-fast")["worker/loss"] and list(fast.glob("runs/*/events.*"))
 

@@ -61,7 +61,7 @@ def rows_seen(folder):
 
 
 class Watch(transformers.TrainerCallback):
-    """Paces the steps, and holds the first until every machine named in `company` has come."""
+    """Paces the steps. The first waits until every machine in `company` has come, the second until each has rows."""
 
     def __init__(self, folder, seconds, company, die_at, leave_at):
         self.folder, self.seconds, self.company, self.die_at, self.leave_at = folder, seconds, company, die_at, leave_at
@@ -80,6 +80,8 @@ class Watch(transformers.TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         time.sleep(self.seconds)
+        while not all((other / "rows").exists() for other in self.company):
+            time.sleep(0.01)
         if state.global_step == self.die_at:
             os.kill(os.getpid(), signal.SIGKILL)
         control.should_training_stop |= state.global_step == self.leave_at

@@ -42,6 +42,10 @@ class _Sampler(ElasticSampler):
     def steps_per_epoch(self) -> int:
         return self._plan.per_epoch
 
+    @property
+    def evaluated_at(self) -> int:
+        return self._share.evaluated_at
+
 
 class LeasedTraining(Training):
     def __init__(self, trainer: Any, options: Mapping[str, Any], island: TrainerIsland) -> None:
@@ -196,6 +200,7 @@ class LeasedTraining(Training):
                 self._pass_on_evaluations()
                 yield batch
         self.is_running = False
+        self.trainer.state.epoch = self._sampler.epoch  # other machines may have taken the last steps
         if self._sampler.retired:
             logger.warning("The job's owner has retired this machine. It keeps the center as it is now.")
         elif self._sampler.summary and self._sampler.summary.status == "stopped_early":
@@ -207,10 +212,10 @@ class LeasedTraining(Training):
         """The center has asked for it, and the model holds the center."""
         trainer, sampler = self.trainer, self._sampler
         self._pass_on_evaluations()
-        reached = sampler.epoch if trainer.args.eval_strategy == "epoch" else sampler.progress * sampler.total_steps
-        if reached < trainer.args.eval_delay:
+        steps_per_unit = sampler.steps_per_epoch if trainer.args.eval_strategy == "epoch" else 1
+        if sampler.evaluated_at < trainer.args.eval_delay * steps_per_unit:
             return {}
-        with self.holding_center(nullcontext()):
+        with self.holding_center(nullcontext()), self._logging_at(sampler.evaluated_at):
             metrics = trainer.evaluate()
         trainer._determine_best_metric(metrics, None)
         if not math.isfinite(metrics.get("eval_loss", 0.0)):  # the center would take its weights for ruined
@@ -227,14 +232,23 @@ class LeasedTraining(Training):
         for evaluation in self._sampler.take_evaluations():
             if evaluation.worker != self._sampler.worker_id and evaluation.metrics:
                 figures = ({best.removeprefix("eval_"): math.nan} if best else {}) | evaluation.metrics
-                # One that this machine has missed belongs to an earlier epoch.
-                now, trainer.state.epoch = trainer.state.epoch, evaluation.batches / self._sampler.steps_per_epoch
-                trainer.log(metrics := {f"eval_{name}": value for name, value in figures.items()})
-                trainer.state.epoch = now
+                with self._logging_at(evaluation.batches):
+                    trainer.log(metrics := {f"eval_{name}": value for name, value in figures.items()})
                 with self._ending_the_job_on_a_stop():
                     handler = trainer.callback_handler
                     trainer.control = handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)
                 trainer._determine_best_metric(metrics, None)
+
+    @contextmanager
+    def _logging_at(self, job_step: int) -> Iterator[None]:
+        """An evaluation belongs to the step at which its center was taken, wherever this machine is by now."""
+        state = self.trainer.state
+        now = state.epoch
+        state.epoch = job_step / self._sampler.steps_per_epoch
+        try:
+            yield
+        finally:
+            state.epoch = now
 
     @contextmanager
     def _ending_the_job_on_a_stop(self) -> Iterator[None]:

@@ -50,6 +50,7 @@ class Evaluate:
     """The center that has been fetched."""
 
     is_final: bool
+    batches: int
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ class Dispatcher:
                 return StartDownload(owed[0].source if owed else None)
             if owed and has_fetched:
                 leases.activity = "evaluating"
-                return Evaluate(is_final=owed[0].source == "best")
+                return Evaluate(is_final=owed[0].source == "best", batches=owed[0].batches)
             is_exhausted = leases.exhausted  # read first, or a lease that arrives meanwhile would cut a step short
             self._gather_a_step()
             if self._cutter.has_a_step(self.plan.batch_size) or (is_exhausted and self._cutter.rows):

@@ -172,7 +172,7 @@ class ElasticSampler(Sampler[list[int]]):
     @property
     def progress(self) -> float:
         """How far the job is at this worker's next step, from 0 to 1."""
-        return self._share.progress
+        return 1.0 if self.summary and self.summary.status == "completed" else self._share.progress
 
     @property
     def total_steps(self) -> int:

@@ -87,6 +87,8 @@ class JobShare:
         self.untrained: deque[Assignment] = deque()
         self.evaluations: deque[m.Evaluation] = deque(maxlen=MAX_POINTS)
         """The job's, for the loop to take, once it has asked to `hear_of_evaluations`."""
+        self.evaluated_at = 0
+        """In batches: where the job stood when the center that this worker evaluates was taken."""
         self.ends_job = False
         self.disk_patience = 0.0
         """Seconds for which it tries to write the export. A center that outlives this worker needs none."""
@@ -138,6 +140,7 @@ class JobShare:
                     self._download.drop()
                 self._download = self._controls.download(action.source) if action.source else None
             elif isinstance(action, Evaluate):
+                self.evaluated_at = action.batches
                 try:
                     self._evaluate(action.is_final)
                 except _StoppedError:

@@ -144,6 +144,8 @@ class EvalTask(Struct, frozen=True):
 
     ticket: Count
     source: Source
+    batches: Count = 0
+    """How many the job had trained on when the `candidate` was taken."""
 
 
 class Evaluation(Struct, frozen=True):

@@ -245,7 +245,7 @@ class Job:
                 self._candidate = freeze()
                 self._candidate_is_last = last
                 self._candidate_at = msgspec.structs.replace(totals)
-                self._eval_task = worker, EvalTask(next(self._tickets), "candidate")
+                self._eval_task = worker, EvalTask(next(self._tickets), "candidate", totals.batches)
         return self._eval_task_of(worker)
 
     def upload(self, worker: str, upload: Upload, data: Buffer, max_bytes: int) -> None:
