@@ -69,7 +69,7 @@ $(VENV)/peers: benchmarks/peers.txt | install
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps --target $@ --requirement $<
 
-# DATA holds the public data sets; docs/experiments.md says where they come from.
+# DATA holds the public data sets; docs/evidence.md says where they come from.
 bench: install $(VENV)/peers
 	PYTHONPATH=$(VENV)/peers $(BIN)/python -m benchmarks.quality --data $(DATA) $(ARGS)
 

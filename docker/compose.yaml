@@ -1,7 +1,19 @@
-# Two stacks, each with TensorBoard at http://127.0.0.1:6006. docs/docker.md explains the variables.
+# Two stacks, each with TensorBoard at http://127.0.0.1:6006. docs/deploy.md has more commands.
 #
 #   docker compose -f docker/compose.yaml --profile allreduce up --build
 #   make docker/secrets/token && docker compose -f docker/compose.yaml --profile server up --build
+#
+# Environment variables change them:
+#
+#   JOB                       the settings of easgd.train
+#   RUN                       names the job's folders in the volume `runs`; a new job needs a new name
+#   DATA                      an absolute path, which trainers see as /data; user 10001 must be able to read it
+#   NODES, WORKERS_PER_NODE   of the all-reduce; for three nodes, set NODES=3 and add --scale node=2
+#   ISLAND, ISLAND_RANKS      of the service `island`; for the all-reduce, put easgd.island in JOB instead
+#   THREADS                   of each worker
+#   TENSORBOARD_PORT          the only port that is published
+#   BASE_IMAGE                any image with `python` 3.11 or later, and `venv`
+#   EXTRAS                    add `hf` for Hugging Face models
 name: easgd
 
 x-service: &service

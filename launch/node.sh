@@ -6,9 +6,10 @@
 # The head is one of the nodes, and must stay up. NODES may be a range, such as 1:3, for nodes that come and go.
 # NODE_ADDRESS is where the others reach this node, if that is not its address towards the head.
 # Each rank is a worker. With easgd.island=ddp or easgd.island=fsdp2, a node's ranks are one.
+# It waits HEAD_WAIT seconds (300) for the head to start, and gives up after MAX_RESTARTS failures (10).
 set -euo pipefail
 if (($# < 4)) || [[ $1 != *:* ]]; then
-  sed -n '2,8s/^# \{0,1\}//p' "$0" >&2
+  sed -n '2,9s/^# \{0,1\}//p' "$0" >&2
   exit 2
 fi
 

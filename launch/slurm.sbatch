@@ -4,6 +4,7 @@
 #
 #   sbatch --nodes 2 --gpus-per-node 4 launch/slurm.sbatch +experiment=lstm [key=value ...]
 #
+# There is a rank for each GPU, or WORKERS_PER_NODE.
 # Add easgd.island=ddp or easgd.island=fsdp2, and each node's GPUs are one worker.
 #
 #SBATCH --job-name easgd

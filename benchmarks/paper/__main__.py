@@ -29,7 +29,7 @@ def main() -> None:
         try:
             results = sweep.run(next(images.glob("*.tar*"), images), arguments.size, folder)
         except UsageError as error:
-            parser.error(f"{error}; docs/experiments.md says where the data comes from")
+            parser.error(f"{error}; docs/evidence.md says where the data comes from")
         keep_figures("paper", {f"sweep_{arguments.size}": results})
         shutil.copy(folder / "sweep.png", RESULTS / f"sweep-{arguments.size}.png")
 

@@ -123,7 +123,7 @@ def main() -> None:
     try:
         prepare(all_jobs)
     except UsageError as error:
-        parser.error(f"{error}; docs/experiments.md says where the data comes from")
+        parser.error(f"{error}; docs/evidence.md says where the data comes from")
     if arguments.search:
         return work_off(searches(all_jobs), TUNED, arguments.only, arguments.cores)
     results = arguments.dir / "quality.json"

@@ -1,5 +1,6 @@
 # @package _global_
 # The size of GPT-2 small, for some gigabytes of text, on GPUs.
+# These settings are customary, and have not been tuned. On a CPU, add train.precision=fp32.
 model:
   vocab_size: 50304
   context: 1024

@@ -1,5 +1,6 @@
 # @package _global_
 # For some hundred megabytes of text, on GPUs.
+# These settings are customary, and have not been tuned. On a CPU, add train.precision=fp32.
 model:
   vocab_size: 4096
   context: 256

@@ -40,7 +40,7 @@ class Task(Protocol):
         return {"loss": self.loss(model, batch) * rows}
 
     def metrics(self, totals: Mapping[str, Tensor], rows: int) -> dict[str, float]:
-        """The figures to report, from the totals over a whole split."""
+        """The figures to report, from the totals over a whole split. A name with a `/` is only in `summary.json`."""
         return {name: float(total) / rows for name, total in totals.items()}
 
     def epoch(self, batch_size: int, generator: torch.Generator) -> Sequence[Tensor]:
@@ -59,12 +59,15 @@ class Task(Protocol):
         return True
 
     def export(self, model: nn.Module, folder: Path) -> None:
-        """Write whatever is needed to use the model, beside its `model.safetensors`."""
+        """Write whatever is needed to use the model, beside its `model.safetensors`.
+
+        Do nothing else here: with a center it also runs twice on random weights, to prepare for `easgd pull`.
+        """
 
     def pictures(self, totals: Mapping[str, Tensor]) -> Mapping[str, Any]:
         """Matplotlib figures by name, for TensorBoard and the export, from the totals on the test split."""
         return {}
 
     def states(self) -> Mapping[str, Stateful]:
-        """Further state to keep in checkpoints, by name."""
+        """Further state to keep in checkpoints, by name. An exact resume needs any random generator but torch's."""
         return {}

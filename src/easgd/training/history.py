@@ -1,6 +1,13 @@
 """How the settings have changed since the first release, so that a run begun by any release still resumes.
 
-`tests/trainer/test_upgrade.py` fails for a change that is missing here. `docs/development.md` says how to record one.
+`tests/trainer/test_upgrade.py` fails for a change that is missing here. To record one:
+
+- A new key goes into `ADDED_KEYS`. If it cannot affect the result, add it also to `_CIRCUMSTANCES` in `config.py`.
+- A changed default in `configs/` goes into `EARLIER_DEFAULTS`. So does that of a new key, if it changes results.
+- A new experiment's files go into `ADDED_CONFIGS`.
+
+After either of the last two, run `python tests/support/pins.py`, which pins the new defaults. The defaults in a task's
+dataclass cannot be recorded, and must never change; change the experiment's file instead.
 """
 
 from typing import Any
