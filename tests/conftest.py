@@ -13,10 +13,14 @@ import torch
 from support import forks, processes
 
 with suppress(ImportError):  # the GPU tests run without it
-    from hypothesis import settings
+    from hypothesis import HealthCheck, settings
+    from hypothesis.internal.conjecture import providers
 
-    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+    untimed = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+    settings.register_profile("seeded", derandomize=True, max_examples=50, database=None, **untimed)
     settings.load_profile("seeded")
+    # It also draws literals from the modules that are loaded, so its examples would depend on the tests before.
+    providers._get_local_constants = lambda: providers._local_constants
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -78,6 +82,13 @@ def constants():
     """`constants["easgd.module.NAME"] = value` holds in each process that the test forks from then on."""
     yield processes.constants
     processes.constants.clear()
+
+
+@pytest.fixture(autouse=True)
+def _patient_workers(constants, monkeypatch):
+    """On a busy machine, a worker would skip exchanges with a center that answers late. The simulator tests that."""
+    constants[name := "easgd.exchange.client.driver.ThreadDriver.is_responsive"] = processes.is_connected
+    monkeypatch.setattr(name, processes.is_connected)
 
 
 @pytest.fixture

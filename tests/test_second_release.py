@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from easgd.exchange.client import streaming
 from support import runs
 from support import second_release as release
 from support.centers import Center
@@ -27,7 +28,8 @@ def test_every_rule_and_encoding_gives_its_results_over_the_allreduce():
 
 
 @pytest.mark.parametrize("case", release.CASES)
-def test_every_rule_and_encoding_gives_its_results_with_a_center(case):
+def test_every_rule_and_encoding_gives_its_results_with_a_center(case, monkeypatch):
+    monkeypatch.setattr(streaming, "QUICK_SECONDS", 1e9)  # or the machine's load would choose the last round's encoding
     with local_center() as server:
         result = release.result(release.CASES[case] | {"server": server})
     assert_same(result, RESULTS["center"][list(release.CASES).index(case)])

@@ -90,8 +90,9 @@ def test_a_machine_alone_follows_the_schedule_of_a_plain_trainer(base, tmp_path)
     assert elastic.result()["rates"] == pytest.approx(plain.result()["rates"])
 
 
-def test_early_stopping_ends_the_job_for_all_with_the_best_center(base, tmp_path):
+def test_early_stopping_ends_the_job_for_all_with_the_best_center(base, tmp_path, constants):
     """The highest loss counts as best, so that the first evaluation wins. Both run in one output_dir."""
+    constants["easgd.leasing.dispatcher.LEASE_SECONDS"] = 0.0  # or on a fast machine the loss would level out before it
     center, folders = Center(tmp_path / "center"), [tmp_path / "a", tmp_path / "b"]
     options = {"num_train_epochs": 100, "load_best_model_at_end": True, "greater_is_better": True, "pace": 0.02}
     options |= {"callbacks": [transformers.EarlyStoppingCallback(2)], "output_dir": str(tmp_path / "shared")}

@@ -10,10 +10,11 @@ from support.processes import Child, command, wait_until
 
 @pytest.mark.e2e
 def test_its_adapter_is_pulled_its_rate_changed_and_a_machine_retired(base, tmp_path):
-    center, folders = Center(tmp_path / "center"), {name: tmp_path / name for name in "ab"}
+    center, folders = Center(tmp_path / "center", "--linger", 600), {name: tmp_path / name for name in "ab"}
     options = {"num_train_epochs": 1000, "pace": 0.05, "lr_scheduler_type": "constant", "save_strategy": "no"}
     a, b = (Child(hub.script, base, folders[n], {"server": center.address, "worker_id": n}, options) for n in "ab")
     wait_until(lambda: all(len(hub.rows_seen(folder)) > 40 for folder in folders.values()), "both machines")
+    wait_until(lambda: center.status()["job"]["steps"] > 20, "their work to reach the center")
 
     def order(module, *arguments):
         assert (process := command(f"easgd.{module}", *arguments)).wait() == 0, process.output
@@ -31,6 +32,6 @@ def test_its_adapter_is_pulled_its_rate_changed_and_a_machine_retired(base, tmp_
     speed = b.result()["speed"]
     rows = speed["train_samples_per_second"] * speed["train_runtime"]
     assert rows == pytest.approx(len(hub.rows_seen(folders["b"])), rel=0.1) and "ended before its budget" in b.output
-    center.process.wait()
+    center.stop()
     order("pull", center.folder, "--best", "--output", tmp_path / "last")
     torch.testing.assert_close(hub.load_adapter(base, tmp_path / "last"), b.result()["weights"], rtol=0, atol=0)

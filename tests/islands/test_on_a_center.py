@@ -105,7 +105,7 @@ def test_an_island_outlasts_its_center_and_another_island_that_loses_a_rank(tmp_
     center.start()
     wait_for_exchanges("ddp"), wait_for_exchanges("fsdp2")
     doomed[1].signal()
-    assert doomed[0].wait(30) != 0
+    assert doomed[0].wait() != 0
     wait_for_exchanges("ddp")
     (tmp_path / "stop").touch()
     one, other = (rank.result() for rank in lasting)

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from support import islands, runs
 from support.centers import Center
 from support.processes import torchrun, wait_until
+from support.toy import together
 
 KINDS = ["ddp", "fsdp2"]
 
@@ -57,7 +58,7 @@ def test_islands_resume_exactly_after_a_kill_and_plain_workers_can_go_on_from_th
 def test_a_hosted_center_leases_rows_to_unlike_nodes(tmp_path, patient_center):
     folder, kinds = tmp_path / "run", ["fsdp2"] * 2 + ["ddp"] * 3 + ["null"]
     options = {"nodes": [2, 3, 1], "per_rank": lambda rank: [f"easgd.island={kinds[rank]}"]}
-    options |= {"faults": [[rank, 1, "wait-for-all"] for rank in range(6)], "step_seconds": 0.02}
+    options |= {"faults": together(6, steps=1), "step_seconds": 0.02}
     runs.train(folder, "exchange=server", "easgd.rule=streaming", "easgd.tau=auto", "train.epochs=8", **options)
     summary = runs.summary(folder)
     assert (summary["workers"], summary["samples"]) == (3, 8 * 240) and summary["metrics"]["test"]["accuracy"] > 0.8

@@ -32,7 +32,7 @@ def test_a_job_runs_to_its_end_whatever_the_arguments_and_the_login(rig):
         (rig.project / name).write_text(name)
     launcher = rig.launch("attic", "tiny.py", 100_000, 0.02, *AWKWARD, options=["--include", "it's data.txt"])
     rig.wait_for(launcher, "attic: joined the job")
-    rig.wait_for_progress()
+    rig.wait_for_progress(40)
     assert f"arguments {json.dumps(['100000', '0.02', *AWKWARD])}" in rig.log("attic")
     assert f"easgd {rig.servers.home('attic')}/.cache/easgd/launch/" in rig.log("attic")
     assert """files ["it's data.txt"]""" in rig.log("attic")
@@ -70,7 +70,7 @@ def test_a_killed_launcher_leaves_nothing_even_of_a_stubborn_script(rig):
     for host in ("attic", "local"):
         rig.wait_for_log(host, "daemon")
     processes = rig.processes(launcher, "attic")
-    assert sum("stubborn.py" in process.cmdline() for process in processes) == 4
+    assert len(rig.running("stubborn.py", launcher, "attic")) == 4
     launcher.process.kill()
     wait_until_gone(processes)
     assert not list(rig.servers.home("attic").rglob("token"))

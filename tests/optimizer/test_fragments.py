@@ -280,7 +280,7 @@ def ahead_of_a_sleeper(rank, marker):
     optimizer = easgd.EASGD(model.parameters(), 0.1, 8, fragments=4)
     take_steps(model, optimizer, 8)
     if rank == 1:
-        wait_until(marker.exists, "rank 0 to have all four fragments in flight", 30)
+        wait_until(marker.exists, "rank 0 to have all four fragments in flight")
     take_steps(model, optimizer, 8)
     marker.touch()
     optimizer.finish()

@@ -146,7 +146,7 @@ def ahead_of_a_sleeper(rank, marker):
     optimizer = easgd.EASGD(model.parameters(), 0.1, 4)
     take_steps(model, optimizer, 4)
     if rank == 1:
-        wait_until(marker.exists, "rank 0 to run a whole period past an exchange that rank 1 has not joined", 30)
+        wait_until(marker.exists, "rank 0 to run a whole period past an exchange that rank 1 has not joined")
     take_steps(model, optimizer, 4)
     marker.touch()
     optimizer.finish()

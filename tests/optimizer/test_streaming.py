@@ -169,7 +169,8 @@ def test_over_a_long_period_the_center_first_follows_the_fastest_worker():
 
 def meet_after_each_epoch(rank):
     """The slow rank's epoch outlasts the timeout, and so would a fast rank's wait in a plain barrier."""
-    (point, optimizer), centers = walker(wire="float32", center_momentum=0, fragments=3, timeout=5), []
+    point, optimizer = walker(wire="float32", alpha=1.0, center_momentum=0, fragments=3, timeout=5)
+    centers = []
     for steps in (60, 0, 3, 1):
         for _ in range(steps):
             point.grad = -direction(0)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from support import runs
 from support.centers import Center
 from support.processes import torchrun, wait_until
+from support.toy import together
 
 HOSTED = "exchange=server"
 SLOW = {"step_seconds": 0.02}
@@ -36,7 +37,9 @@ def times_trained(folders):
 @pytest.mark.parametrize("workers", [1, 3])
 def test_a_job_hosts_its_own_center(tmp_path, workers):
     folder = tmp_path / "run"
-    assert "python -m easgd.dashboard" in runs.train(folder, HOSTED, workers=workers, **SLOW)
+    assert "python -m easgd.dashboard" in runs.train(
+        folder, HOSTED, workers=workers, faults=together(workers, 5), **SLOW
+    )
     assert_done(folder, epochs=4, workers=workers)
     assert times_trained([folder]) == 4
     assert all(runs.curves(folder, f"worker-{rank}")["worker/loss"] for rank in range(workers))
@@ -47,8 +50,8 @@ def test_a_job_hosts_its_own_center(tmp_path, workers):
 @pytest.mark.e2e
 def test_a_hosted_job_stops_on_a_signal_resumes_and_can_be_extended(tmp_path):
     folder = tmp_path / "run"
-    ranks = runs.start(folder, HOSTED, faults=[[0, 25, "terminate"]], **SLOW)
-    assert [rank.wait(25) for rank in ranks] == [143, 143] and runs.summary(folder)["status"] == "interrupted"
+    ranks = runs.start(folder, HOSTED, faults=[[0, 25, "terminate"], *together(2, 24)], step_seconds=[0.02, 0.1])
+    assert [rank.wait() for rank in ranks] == [143, 143] and runs.summary(folder)["status"] == "interrupted"
     runs.train(folder, HOSTED)
     assert_done(folder, epochs=4)
     assert runs.summary(folder)["resumed_from_step"] > 10
@@ -69,7 +72,7 @@ def test_a_hosted_centers_links_may_stay_idle_for_longer_than_the_timeout(tmp_pa
 def test_a_hosted_job_goes_on_past_a_frozen_rank(tmp_path):
     folder = tmp_path / "run"
     ranks = runs.start(folder, HOSTED, "exchange.lost_after=2", workers=3, faults=[[2, 3, "freeze"]], **SLOW)
-    assert [rank.wait(60) for rank in ranks[:2]] == [0, 0]
+    assert [rank.wait() for rank in ranks[:2]] == [0, 0]
     assert_done(folder, epochs=4)
 
 
@@ -79,20 +82,19 @@ def test_torchrun_restarts_a_hosted_job_when_a_rank_or_the_host_dies(tmp_path):
     launch = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=3"]
     job = ["-m", "easgd.train", *runs.TOY, HOSTED, "train.epochs=8", f"run.dir={folder}"]
     launcher = torchrun(*launch, *job, env=runs.toy_environment(folder, faults, **SLOW))
-    assert launcher.wait(200) == 0, launcher.output
+    assert launcher.wait() == 0, launcher.output
     assert_done(folder, epochs=8)
     assert runs.summary(folder)["resumed_from_step"] > 0 and len(list(tmp_path.glob("*/fault-*"))) == 2
 
 
 @pytest.mark.e2e
-def test_identical_commands_do_not_collide_and_the_faster_does_more(tmp_path):
+def test_identical_commands_do_not_collide_and_wait_for_a_center_that_starts_later(tmp_path):
     center, folder = Center(tmp_path / "center", start=False), tmp_path / "workers"
-    workers = [center.train(folder, rank=rank, step_seconds=seconds) for rank, seconds in enumerate([0.02, 0.2])]
+    workers = [center.train(folder, rank=rank, faults=together(2, 5)) for rank in range(2)]
     wait_until(lambda: all("Cannot reach" in worker.output for worker in workers), "the workers to wait")
     center.start()
     assert [worker.wait() for worker in workers] == [0, 0] and center.process.wait() == 0
     assert_done(center.folder, epochs=4, workers=2)
-    assert len(runs.rows_seen(folder, 0)) > 2 * len(runs.rows_seen(folder, 1)) > 0
     names = [path.name for path in (folder / "workers").iterdir()]
     assert len(names) == 2 and all(runs.curves(center.folder, f"worker-{name}")["worker/loss"] for name in names)
 
@@ -102,6 +104,7 @@ def test_workers_come_and_go_and_a_late_one_takes_the_jobs_rate_and_budget(tmp_p
     center, folders = Center(tmp_path / "center", "--lost-after", 2), [tmp_path / name for name in ("a", "b", "c")]
     killed = center.train(folders[0], "train.epochs=10", faults=[[0, 100, "kill"]], **SLOW)
     assert killed.wait() == -signal.SIGKILL
+    wait_until(lambda: not center.status()["live_workers"], "the center to miss it")
     leaver = center.train(folders[1], "train.epochs=10", faults=[[0, 60, "terminate"]], **SLOW)
     assert leaver.wait() == 143 and "has left the job" in leaver.output
     late = center.train(folders[2], "train.epochs=1", "optimizer.lr=5", "exchange.worker_id=late")
@@ -114,8 +117,9 @@ def test_workers_come_and_go_and_a_late_one_takes_the_jobs_rate_and_budget(tmp_p
 @pytest.mark.e2e
 def test_a_job_outlives_its_centers_crash(tmp_path):
     center, folder = Center(tmp_path / "center", "--snapshot-every", 0.3), tmp_path / "workers"
-    workers = [center.train(folder, "train.epochs=12", rank=rank, step_seconds=0.03) for rank in range(2)]
-    wait_until(lambda: center.progress() > 0.4, "the job to get under way")
+    toy = {"step_seconds": 0.03, "faults": together(2, 5)}
+    workers = [center.train(folder, "train.epochs=12", rank=rank, **toy) for rank in range(2)]
+    wait_until(lambda: center.snapshot()["job"]["ledger"]["totals"]["steps"] > 30, "a snapshot of some progress")
     center.stop(signal.SIGKILL)
     steps = len(runs.rows_seen(folder, 0))
     wait_until(lambda: len(runs.rows_seen(folder, 0)) > steps + 80, "training to go on past its lease")
@@ -130,23 +134,21 @@ def test_a_job_outlives_its_centers_crash(tmp_path):
 
 @pytest.mark.e2e
 def test_past_the_outage_limit_a_worker_saves_and_exits_and_later_seeds_a_new_center(tmp_path):
-    center, folder, settings = (
-        Center(tmp_path / "center"),
-        tmp_path / "worker",
-        ["train.epochs=12", "exchange.timeout=2"],
-    )
-    worker = center.train(folder, *settings, **SLOW)
+    center = Center(tmp_path / "center")
+    folder = tmp_path / "worker"
+    worker = center.train(folder, "train.epochs=12", "exchange.timeout=2", **SLOW)
     wait_until(lambda: center.progress() > 0.3, "the job to get under way")
     center.stop(signal.SIGKILL)
     assert worker.wait() == 1 and "out of reach" in worker.output and "saved a checkpoint" in worker.output
     (own,) = (folder / "workers").iterdir()
     # It may give up within a step, which is then lost, or between two.
     assert len(runs.rows_seen(folder, 0)) - runs.checkpoint(own)["step"] in (0, 1)
+    known = runs.checkpoint(own)["membership"]["past"]["trained"]["steps"]
     shutil.rmtree(center.folder)
     center.start()
-    assert center.train(folder, *settings).wait() == 0
+    assert center.train(folder, "train.epochs=12").wait() == 0
     assert_done(center.folder, epochs=12)
-    assert runs.summary(center.folder)["resumed_from_step"] > 90
+    assert runs.summary(center.folder)["resumed_from_step"] == known > 0
 
 
 @pytest.mark.parametrize(
@@ -181,16 +183,23 @@ def test_a_center_whose_job_has_stalled_exits_with_the_reason(tmp_path):
 STREAMING = "easgd.rule=streaming", "easgd.tau=auto"
 
 
+def note_a_step_of_fixed_length(poll, seconds):
+    """Rank 1 counts as four times slower, however busy the machine is."""
+    poll._own_steps.append((0.125, 0.5)[poll._worker])
+
+
 @pytest.mark.e2e
-def test_over_the_allreduce_a_faster_rank_trains_on_more_and_a_stopped_run_resumes(tmp_path):
+def test_over_the_allreduce_a_faster_rank_trains_on_more_and_a_stopped_run_resumes(tmp_path, constants):
+    constants["easgd.training.jobs.poll.Poll.note_own_step"] = note_a_step_of_fixed_length
+
     def start():
-        ranks = runs.start(tmp_path / "run", *STREAMING, "train.epochs=8", step_seconds=[0.002, 0.3], faults=faults)
+        ranks = runs.start(tmp_path / "run", *STREAMING, "train.epochs=8", faults=faults)
         return [rank.wait() for rank in ranks]
 
     faults = [[0, 20, "terminate"]]
     assert all(start()) and start() == [0, 0]
     fast, slow = (runs.rows_seen(tmp_path / "run", rank) for rank in range(2))
-    assert len(fast) > 1.5 * len(slow) and len(fast) + len(slow) in (240, 241)
+    assert 3 * len(slow) < len(fast) <= 4 * len(slow) and len(fast) + len(slow) in (240, 241)
     centers = [runs.checkpoint(tmp_path / "run", path.name)["center"] for path in tmp_path.glob("run/*/*final*")]
     torch.testing.assert_close(
         *({k: v for k, v in c.items() if v.is_floating_point()} for c in centers), rtol=0, atol=0

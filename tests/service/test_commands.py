@@ -35,10 +35,8 @@ def files_in(folder):
 
 @pytest.mark.e2e
 def test_a_job_is_watched_pulled_steered_finished_and_extended(tmp_path):
-    center, job = (
-        Center(tmp_path / "center", "--metrics", "0", "--linger", 3),
-        ["train.epochs=500", "schedule.name=constant"],
-    )
+    center = Center(tmp_path / "center", "--metrics", "0", "--linger", 600)  # until every watcher has seen the end
+    job = ["train.epochs=500", "schedule.name=constant"]
     folder, pulled = center.folder, tmp_path / "pulled"
     workers = [center.train(tmp_path / name, *job, f"exchange.worker_id={name}", step_seconds=0.02) for name in "ab"]
     watcher = command("easgd.status", center.address, "--watch", "--every", 0.2)
@@ -66,7 +64,7 @@ def test_a_job_is_watched_pulled_steered_finished_and_extended(tmp_path):
     assert "a has left" in run("control", center.address, "retire", "a") and workers[0].wait() == 0
     assert "--min-workers is 2" in run("status", center.address, "--min-workers", 2, code=1)
     assert "Stopped early" in run("control", center.address, "finish")
-    assert workers[1].wait() == center.process.wait() == watcher.wait() == idle_watcher.wait() == 0
+    assert workers[1].wait() == watcher.wait() == idle_watcher.wait() == center.stop() == 0
     assert re.search(r"^a +left", watcher.output, re.MULTILINE) and "Job stopped early" in watcher.output
     assert "cannot reach" in run("status", center.address, "--timeout", 0.5, code=1)
 
@@ -80,7 +78,7 @@ def test_a_job_is_watched_pulled_steered_finished_and_extended(tmp_path):
     run("control", folder, "set", f"train.epochs={epochs}")
     center.start()
     again = center.train(tmp_path / "b", *job, "exchange.worker_id=b")
-    assert again.wait() == center.process.wait() == 0
+    assert again.wait() == center.stop() == 0
     assert "optimizer.lr=0.02 is ignored: the job's is 0.001" in again.output and "from here on" not in again.output
     assert (runs.summary(folder)["status"], runs.summary(folder)["samples"]) == ("completed", epochs * 240)
     seen = Counter(row for name in "ab" for rows in runs.rows_seen(tmp_path / name, 0) for row in rows)

@@ -42,7 +42,11 @@ class Center:
         return (self.status()["job"] or {}).get("progress", 0)
 
     def snapshot(self):
-        return torch.load(self.folder / "snapshots" / "last.pt", weights_only=True)
+        def load():
+            with suppress(FileNotFoundError):  # a running center renames one snapshot before the next takes its name
+                return torch.load(self.folder / "snapshots" / "last.pt", weights_only=True)
+
+        return wait_until(load, "a snapshot")
 
     def train(self, folder, *overrides, rank=0, env=None, **toy):
         """A worker of the toy job. `rank` only names its log of rows, and picks its faults."""

@@ -45,14 +45,13 @@ class Rig:
         wait_until(lambda: launcher.output.count(words) >= times or not is_alive(launcher.process), words)
         assert launcher.output.count(words) >= times, launcher.output
 
-    def wait_for_progress(self):
-        """Until the center has counted more steps than it has now."""
+    def steps(self):
+        return (wait_until(self.status, "the center to answer")["job"] or {}).get("steps", 0)
 
-        def steps():
-            return ((self.status() or {}).get("job") or {}).get("steps", 0)
-
-        before = steps()
-        return wait_until(lambda: (now := steps()) > before and now, "progress")
+    def wait_for_progress(self, steps=1):
+        """Until the center has counted that many more steps than it has now."""
+        enough = self.steps() + steps
+        return wait_until(lambda: (now := self.steps()) >= enough and now, "progress")
 
     def log(self, host):
         path = self.job / "logs" / f"{host}.log"
@@ -71,6 +70,14 @@ class Rig:
         """All of the launch's, here and on those hosts."""
         found = [*launcher.process.children(recursive=True), *(p for h in hosts for p in self.servers.processes(h))]
         self._seen.update(found)
+        return found
+
+    def running(self, module, launcher, *hosts):
+        """Those of them that have that word in their command line."""
+        found = []
+        for process in self.processes(launcher, *hosts):
+            with suppress(psutil.NoSuchProcess):  # such as a copy that has just ended
+                found += [process] * (module in process.cmdline())
         return found
 
     def close(self):

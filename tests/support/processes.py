@@ -57,12 +57,23 @@ def fork_server():
 
 
 def free_port():
-    """Below the ports that the system hands out, any of which another test's connection may take before it is used."""
+    """Below the ports that the system hands out, any of which another test's connection may take before it is used.
+
+    This process keeps the UDP port of that number, so that no other test is given it while it is not listened on.
+    """
     for port in random.SystemRandom().sample(range(10_000, 29_000), 100):
-        with socket.socket() as probe, suppress(OSError):
+        with socket.socket() as probe, socket.socket(type=socket.SOCK_DGRAM) as claim, suppress(OSError):
+            claim.bind(("127.0.0.1", port))
             probe.bind(("127.0.0.1", port))
+            claim.detach()
             return port
     raise OSError("no free port")
+
+
+def is_connected(driver):
+    """In place of `is_responsive`, which also reads the clock."""
+    client = driver.client
+    return not (client.failure or client.transfers.channel.is_down or client.heartbeats.channel.is_down)
 
 
 def kill(process):

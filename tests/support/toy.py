@@ -69,6 +69,9 @@ class Toy(Task):
                 fired.touch()
                 if action == "nan":
                     return loss * torch.nan
+                if action == "wait-for-all":
+                    wait_for_all(self._log, seen)
+                    break
                 if action == "ruin":
                     torch._foreach_mul_([parameter.data for parameter in model.parameters()], -1e5)
                     break
@@ -107,10 +110,17 @@ def die_before_renaming(pattern="*.pending"):
     Path.replace = lambda path, target: die() if path.match(pattern) else rename(path, target)
 
 
-def wait_for_all():
-    """Until every rank has begun its first step."""
-    while len(list(Path(os.environ["TOY_LOG"]).glob("rows-*"))) < int(os.environ["WORLD_SIZE"]):
+def wait_for_all(log, steps):
+    """Until every rank that has this action has begun that many steps."""
+    faults = json.loads(os.environ["TOY_FAULTS"])
+    paths = [log / f"rows-{rank}" for rank, _, action in faults if action == "wait-for-all"]
+    while not all(path.exists() and path.read_text().count("\n") >= steps for path in paths):
         time.sleep(0.02)
+
+
+def together(workers, steps):
+    """Faults that keep a quick worker from ending the job before a late one has taken that many steps."""
+    return [[rank, steps, "wait-for-all"] for rank in range(workers)]
 
 
 def fill_the_disk():
@@ -134,7 +144,6 @@ ACTIONS = {
     "kill-before-renaming": die_before_renaming,
     "kill-before-the-last-renaming": lambda: die_before_renaming("*final*.pending"),
     "fill-the-disk": fill_the_disk,
-    "wait-for-all": wait_for_all,
     "terminate": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
 }

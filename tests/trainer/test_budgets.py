@@ -98,7 +98,7 @@ def test_budgets_in_batches_and_a_job_shorter_than_an_epoch_is_still_evaluated()
 
 
 @pytest.mark.parametrize("exchange", ["allreduce", "server"])
-def test_the_workers_share_a_budget_of_steps_which_can_be_raised(tmp_path, exchange):
+def test_the_workers_share_a_budget_of_steps_which_can_be_raised(tmp_path, exchange, patient_center):
     folder = tmp_path / "run"
     for steps in (20, 36):
         runs.train(folder, f"exchange={exchange}", f"train.steps={steps}")

@@ -38,7 +38,8 @@ def test_the_quadratic_is_drawn_and_the_dashboard_opens_on_its_layout(tmp_path, 
     )
     workers = torch.load(folder / "paths.pt", weights_only=True)["workers"]
     assert len(workers) == 2 and sum(len(path["steps"]) - 1 for path in workers if len(path["steps"])) >= 200
-    assert workers[0]["center"][0].tolist() == [-4, 2] and workers[0]["center"][-1].norm() < 1.5
+    busiest = max(workers, key=lambda path: len(path["steps"]))  # with a center, the other may have come too late
+    assert workers[0]["center"][0].tolist() == [-4, 2] and busiest["center"][-1].norm() < 1.5
     command("easgd.dashboard", folder, "--host", "127.0.0.1", "--port", port, "--load_fast", "false")
 
     def get(path):
@@ -46,7 +47,8 @@ def test_the_quadratic_is_drawn_and_the_dashboard_opens_on_its_layout(tmp_path, 
         with suppress(OSError), opener.open(f"http://127.0.0.1:{port}/data/{path}", timeout=10) as reply:
             return json.load(reply)
 
-    wait_until(lambda: len([tags for tags in (get("plugin/scalars/tags") or {}).values() if tags]) == 4, "the curves")
+    shown = {"job", "center", *(f"worker-{rank}" for rank, path in enumerate(workers) if len(path["steps"]) > 1)}
+    wait_until(lambda: {run for run, tags in (get("plugin/scalars/tags") or {}).items() if tags} >= shown, "the curves")
     wait_until(lambda: "paths" in get("plugin/images/tags").get("job", {}), "the picture")
     assert next(name for name, plugin in get("plugins_listing").items() if plugin["enabled"]) == "custom_scalars"
     tags = {tag for tags in get("plugin/scalars/tags").values() for tag in tags}

@@ -229,10 +229,10 @@ def test_slow_steps_are_saved_by_the_clock(tmp_path):
     runs.start(
         folder, "checkpoint.every_steps=null", "checkpoint.every_seconds=0.2", "train.epochs=1000", step_seconds=0.2
     )
-    wait_until((folder / "checkpoints" / "last.pt").exists, "a checkpoint", 60)
+    wait_until((folder / "checkpoints" / "last.pt").exists, "a checkpoint")
 
 
 def test_a_frozen_rank_is_an_error_within_the_timeout(tmp_path):
     ranks = runs.start(tmp_path / "run", "exchange.timeout=5", faults=[[1, 5, "freeze"]])
-    assert ranks[0].wait(40) == 1 and "has not kept up for 5 s" in ranks[0].output
+    assert ranks[0].wait() == 1 and "has not kept up for 5 s" in ranks[0].output
     assert runs.summary(tmp_path / "run")["status"] == "failed"

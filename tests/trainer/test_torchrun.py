@@ -27,7 +27,7 @@ def agents(nodes, folder, *overrides, flags=(), **toy):
 def test_a_worker_killed_twice_is_restarted_and_the_run_finishes(tmp_path, unbroken, nodes):
     folder = tmp_path / "run"
     launchers = agents(nodes, folder, flags=["--max-restarts=3"], faults=[[1, 15, "kill"], [1, 25, "kill"]])
-    assert [launcher.wait(200) for launcher in launchers] == [0] * nodes, launchers[0].output
+    assert [launcher.wait() for launcher in launchers] == [0] * nodes, launchers[0].output
     assert runs.summary(folder)["resumed_from_step"] == 30
     runs.assert_same_center(folder, unbroken)
 

@@ -27,14 +27,13 @@ def test_the_trainer_outlasts_a_cut_tunnel_and_crashes_takes_an_added_host_and_r
     launcher = rig.launch("attic", *command)
     rig.wait_for(launcher, "attic: joined the job")
 
-    before = [process for process in rig.processes(launcher, "attic") if "easgd.train" in process.cmdline()]
+    before = rig.running("easgd.train", launcher, "attic")
     rig.servers.cut("attic")
     rig.wait_for(launcher, "attic: joined the job", times=2)
     wait_until_gone(before)
 
-    for process in rig.processes(launcher, "attic"):
-        if {"easgd.train", "easgd.center"} & set(process.cmdline()):
-            process.kill()
+    for process in rig.running("easgd.center", launcher) + rig.running("easgd.train", launcher, "attic"):
+        process.kill()
     rig.wait_for(launcher, "The center is restarting")
     rig.wait_for(launcher, "attic: restarting: it was killed by signal 9")
     rig.wait_for(launcher, "attic: joined the job", times=3)
@@ -55,7 +54,7 @@ def test_the_trainer_outlasts_a_cut_tunnel_and_crashes_takes_an_added_host_and_r
     assert other.wait() == 2 and "holds another job" in other.output
     launcher = rig.launch("attic,late", *command)
     rig.wait_for(launcher, "attic: joined the job")
-    assert rig.status()["job"]["steps"] >= steps
+    assert rig.steps() >= steps
     assert rig.easgd("control", rig.job, "finish").wait() == 0
     assert launcher.wait() == 0, launcher.output
     assert rig.summary()["status"] == "stopped_early" and "late took no part" in launcher.output
@@ -69,7 +68,7 @@ def test_a_center_on_another_host_is_dialled_directly_and_its_files_come_back(ri
     launcher = rig.launch("attic", *command, options=["--center", "hub"])
     rig.wait_for(launcher, "attic: joined the job")
     steps = rig.wait_for_progress()
-    (center,) = [process for process in rig.processes(launcher, "hub") if "easgd.center" in process.cmdline()]
+    (center,) = rig.running("easgd.center", launcher, "hub")
     assert rig.script_on("attic").environ()["EASGD_SERVER"] in center.cmdline()
     assert not list(rig.servers.home("hub").rglob("tiny.py"))
     launcher.process.send_signal(signal.SIGINT)
@@ -80,7 +79,7 @@ def test_a_center_on_another_host_is_dialled_directly_and_its_files_come_back(ri
     rig.servers.kill("hub")  # for good, so the job goes on with its center on the worker's host
     launcher = rig.launch("attic", *command, options=["--center", "attic"])
     rig.wait_for(launcher, "attic: joined the job")
-    assert rig.status()["job"]["steps"] >= steps
+    assert rig.steps() >= steps
     assert rig.easgd("control", rig.job, "finish").wait() == 0
     assert launcher.wait() == 0, launcher.output
     assert (rig.job / "model" / "model.safetensors").exists() and list((rig.job / "tensorboard").rglob("events*"))
