@@ -27,6 +27,7 @@ GPU_PYTHON = PYTHONPATH=$(CURDIR)/src$(if $(wildcard $(VENV)/.installed), $(BIN)
 test-gpu:
 	$(GPU_PYTHON) -m pytest tests/gpu $(ARGS)
 
+# ARGS=--rehearse tries it on the CPU. Judge offload by the transformer's rate: in the other parts it only times the bus.
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.overhead --cuda $(ARGS)
 

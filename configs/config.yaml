@@ -57,7 +57,7 @@ eval:
   goal: auto # min, max, or auto: min for a loss, error or perplexity
   patience: null # stop after this many evaluations without a gain
 
-checkpoint:
+checkpoint: # whichever comes first, and also at the end and on a signal
   every_steps: 1000
   every_seconds: 300
   keep: 3

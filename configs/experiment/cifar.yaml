@@ -1,5 +1,5 @@
 # @package _global_
-# Classify images: data.train=FOLDER, with a folder in it for each class.
+# Classify images: data.train=FOLDER, with a folder in it for each class. They are held in memory, up to 8 GB.
 task:
   _target_: easgd.tasks.image_classification.ImageClassification
 
