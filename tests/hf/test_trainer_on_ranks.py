@@ -23,7 +23,7 @@ def start(base, folder, per_rank=lambda rank: {}, **options):
 
 @pytest.mark.e2e
 @pytest.mark.parametrize(
-    "elastic", [{}, {"tau": 2, "delay": 1, "wire": "int8", "center_momentum": 0.5}], ids=["defaults", "fixed"]
+    "elastic", [{}, {"tau": 2, "delay": 1, "wire": "int8", "center_momentum": 0}], ids=["defaults", "fixed"]
 )
 def test_ranks_exchange_in_place_of_ddp_and_evaluate_and_save_the_center(base, tmp_path, elastic):
     sizes = {"per_device_train_batch_size": 8, "learning_rate": 0.04, "elastic": elastic}
@@ -38,8 +38,9 @@ def test_ranks_exchange_in_place_of_ddp_and_evaluate_and_save_the_center(base, t
     resumed = start(base, tmp_path / "again", **sizes, **options)[0].result()
     assert resumed["evaluations"][:2] == pytest.approx([one["evaluations"][0]] * 2)
     assert resumed["loss"] < one["evaluations"][0] and len(resumed["rates"]) == 15
-    if elastic:  # with the defaults, the clock decides when the ranks exchange
-        assert resumed["loss"] == pytest.approx(one["loss"], rel=0.15)
+    # With the defaults, the clock decides when the ranks exchange, and a checkpoint lacks the center's momentum.
+    if elastic:
+        assert resumed["loss"] == pytest.approx(one["loss"], rel=0.03)
 
 
 def test_every_rank_ends_with_the_best_center_although_only_one_has_its_file(base, tmp_path):

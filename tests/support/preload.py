@@ -33,6 +33,7 @@ with suppress(ImportError):  # the first `from_pretrained` compiles hundreds of 
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     get_checkpoint_conversion_mapping("llama")
+torch.manual_seed(0)  # or the forks would share a seed that is new in each session
 assert not torch.cuda.is_initialized()
 gc.freeze()
 gc.set_threshold(20_000)  # by default it collects after every 700 new objects
