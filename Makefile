@@ -19,7 +19,7 @@ train: install
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m easgd.train +experiment=lstm $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses 5 --maxschedchunk 1 $(ARGS)
+	$(BIN)/pytest --numprocesses 6 --maxschedchunk 1 $(ARGS)
 
 # With no .venv these two use the Python at hand and the kit, and install nothing. So they run with no network.
 GPU_PYTHON = PYTHONPATH=$(CURDIR)/src$(if $(wildcard $(VENV)/.installed), $(BIN)/python,:$(CURDIR)/gpu-kit $(PYTHON))
@@ -41,9 +41,9 @@ gpu-kit: benchmarks/gpu-kit.txt requirements.txt | install
 	rm -rf $@.wheels
 	test $$(du -sm $@ | cut -f1) -lt 50
 
-# `easgd launch` through faults. These mostly wait, so they run side by side.
+# The part of `make test` that takes `easgd launch` through faults.
 test-launch: install
-	$(BIN)/pytest --numprocesses 4 --dist worksteal tests/launch/long/test_*.py $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist worksteal tests/launch $(ARGS)
 
 # On the engine that DOCKER_HOST names.
 test-docker: install docker/secrets/token

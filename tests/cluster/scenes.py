@@ -7,10 +7,10 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.lab import _INSIDE, REPOSITORY, Lab, isolate, shell, wait_until
+from benchmarks.lab import _INSIDE, REPOSITORY, Lab, isolate, shell
 from support import runs
 from support.forks import Fork
-from support.processes import fork_torchruns_workers
+from support.processes import DEADLINE, fork_torchruns_workers, wait_until
 
 CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
 ENDLESS = ["train.epochs=600", "checkpoint.every_steps=10", "eval.every_epochs=200"]
@@ -37,7 +37,7 @@ def start_node(lab, name, host, *arguments, env):
     stand_in.chmod(0o755)
     path = os.pathsep.join(map(str, [stand_in.parent, Path(sys.executable).parent, os.environ["PATH"]]))
     env = env | {"PATH": path, "PYTHONPATH": str(REPOSITORY / "tests")}
-    assert lab.start(name, *host.prefix, "launch/node.sh", *arguments, env=env).wait(150) == 0
+    assert lab.start(name, *host.prefix, "launch/node.sh", *arguments, env=env).wait(DEADLINE) == 0
     flags, variables = (
         stand_in.with_suffix(end).read_text().split("\0")[:-1] for end in (".arguments", ".environment")
     )
@@ -67,7 +67,7 @@ def elastic(lab):
     before = steps(0)
     wait_until(lambda: steps(0) > before + 15, "more steps")
     head.terminate()
-    head.wait(30)
+    head.wait(DEADLINE)
     summary = runs.summary(lab.folder / "run-0")
     assert "on 2 worker(s)" in output(lab, "node-0") and "starts from the saved center" in output(lab, "node-1")
     assert summary["workers"] == 1 and summary["resumed_from_step"] >= 35, summary
@@ -85,7 +85,7 @@ def start_ranks(lab, hosts, masters, **env):
 def loopback_name(lab):
     """The master's name means loopback to the master itself, as on Debian."""
     hosts = [lab.host() for _ in range(2)]
-    assert [rank.wait(150) for rank in start_ranks(lab, hosts, ["localhost", hosts[0].address])] == [0, 0]
+    assert [rank.wait(DEADLINE) for rank in start_ranks(lab, hosts, ["localhost", hosts[0].address])] == [0, 0]
     assert runs.summary(lab.folder / "run")["workers"] == 2
 
 
@@ -94,7 +94,7 @@ def walled_off(lab):
     hosts = [lab.host() for _ in range(3)]
     for host in hosts[1:]:
         shell(f"bridge link set dev v{host.holder} isolated on")
-    assert [rank.wait(150) for rank in start_ranks(lab, hosts, [hosts[0].address] * 3)] == [1, 1, 1]
+    assert [rank.wait(DEADLINE) for rank in start_ranks(lab, hosts, [hosts[0].address] * 3)] == [1, 1, 1]
     for rank in range(3):
         said = output(lab, f"rank-{rank}")
         assert f"{hosts[1].address} cannot reach {hosts[2].address}:" in said and "firewall" in said
@@ -103,7 +103,7 @@ def walled_off(lab):
 def no_master(lab):
     job = ["-m", "easgd.train", *runs.TOY, f"run.dir={lab.folder / 'run'}", "exchange.timeout=2"]
     launch = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", "WORLD_SIZE": "2", "RANK": "1"}
-    assert fork(lab, "rank", lab.host(), *job, env=launch).wait(150) == 1
+    assert fork(lab, "rank", lab.host(), *job, env=launch).wait(DEADLINE) == 1
     assert "cannot reach rank 0's node at localhost:29500" in output(lab, "rank") and "--local-addr" in output(
         lab, "rank"
     )

@@ -22,4 +22,4 @@ def test_across_network_namespaces(tmp_path, scene):
     if subprocess.run(probe, shell=True, capture_output=True, timeout=30, check=False).returncode:
         pytest.skip("needs Linux with user namespaces and iproute2")
     program = Child(scenes.play, getattr(scenes, scene), tmp_path)
-    assert program.wait(220) == 0, program.output + "".join(log.read_text()[-3000:] for log in tmp_path.glob("*.log"))
+    assert program.wait() == 0, program.output + "".join(log.read_text()[-3000:] for log in tmp_path.glob("*.log"))

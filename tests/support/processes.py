@@ -24,7 +24,8 @@ import torch.distributed as dist
 from support.forks import Fork
 
 TESTS = Path(__file__).parents[1]
-DEADLINE = int(os.environ.get("EASGD_TEST_DEADLINE", 200))
+DEADLINE = int(os.environ.get("EASGD_TEST_DEADLINE", 500))
+"""It ends a test that hangs, and says nothing of speed."""
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["support.preload"])

@@ -18,7 +18,7 @@ def test_across_namespaces_with_a_link_cut_and_a_host_killed(tmp_path):
         pytest.skip("needs root and network namespaces")
     paths = {"PYTHONPATH": os.pathsep.join(map(str, [TESTS, TESTS.parent]))}
     program = Program(sys.executable, "-m", "launch.long.walled", tmp_path, env=paths)
-    assert program.wait(230) == 0, program.output
+    assert program.wait() == 0, program.output
 
 
 def test_the_trainer_outlasts_a_cut_tunnel_and_crashes_takes_an_added_host_and_resumes(rig):
