@@ -21,6 +21,7 @@ ONE_DEVICE = (
     "own CUDA_VISIBLE_DEVICES. If it does not fit on one, use torchrun with elastic island='fsdp2'"
 )
 REPEATS_ROWS = "the center leases each row on its own, which would split a prompt's group; use torchrun with no server"
+PRUNES_ALONE = "each worker would prune the adapter by its own gradients, and the results cannot be merged; use LoRA"
 FOLLOWS_EVALUATIONS = "it follows one machine's evaluations, and the job has one schedule for all"
 
 
@@ -59,6 +60,9 @@ def check_trainer(trainer: Any, has_server: bool) -> None:
         raise refusal("tensor parallelism or a sharded model", SHARDS)
     if len(devices := sorted({str(p.device) for p in trainer.model.parameters() if p.requires_grad})) > 1:
         raise refusal(f"a model that is spread over {' and '.join(devices)}, as by device_map='auto'", ONE_DEVICE)
+    for config in getattr(trainer.model, "peft_config", {}).values():
+        if config.peft_type == "ADALORA" or getattr(config, "use_asa", False):
+            raise refusal("AdaLoRA" if config.peft_type == "ADALORA" else "AdaMSS with use_asa", PRUNES_ALONE)
     if has_server and getattr(trainer, "num_generations", 1) > 1:
         raise refusal("several generations for each prompt with a server", REPEATS_ROWS)
     if isinstance(trainer.optimizer, ElasticOptimizer):
