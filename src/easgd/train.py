@@ -21,6 +21,7 @@ from easgd.cli.console import log_to_console
 from easgd.cli.upgrade import RunSettings
 from easgd.training.launch import Launch
 from easgd.training.run import run
+from easgd.util.logs import keep_for_the_file
 
 logger = logging.getLogger("easgd")
 
@@ -58,6 +59,7 @@ def main() -> int:
     arguments = parser.parse_intermixed_args()
     launch = Launch.from_environment()
     log_to_console(leads_node=launch.local_rank == 0)
+    keep_for_the_file()
 
     def train() -> int:
         settings = RunSettings(arguments.overrides, arguments.config_dir)

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterable
+from logging.handlers import MemoryHandler
 from pathlib import Path
 
 logger = logging.getLogger("easgd")
@@ -28,8 +29,17 @@ class _LogFile(logging.FileHandler):
             logger.warning("%s is not being written: %s", self.baseFilename, error)
 
 
+def keep_for_the_file() -> None:
+    """A job reads its data before it has a folder. What is logged until then is written when the file opens."""
+    logger.addHandler(MemoryHandler(capacity=0))
+
+
 def log_to_file(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     handler = _LogFile(path, encoding="utf-8")
     handler.setFormatter(logging.Formatter(LOG_FORMAT))
+    for early in [early for early in logger.handlers if isinstance(early, MemoryHandler)]:
+        logger.removeHandler(early)
+        early.setTarget(handler)
+        early.close()
     logger.addHandler(handler)
