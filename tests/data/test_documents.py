@@ -1,10 +1,13 @@
 """A corpus for `+experiment=gpt`: its files, its tokens and its cache."""
 
+import bz2
 import gzip
 import json
+import lzma
 import unicodedata
 
 import numpy as np
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,6 +23,10 @@ TOKENIZER = learn_vocabulary([*TEXTS, "a  b   c \n \n\n\n'll"] * 2, 400)
 
 def streams(name, **settings):
     return load_streams(Documents(train=str(name), **settings), 300)
+
+
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
 
 
 def decoded(loaded):
@@ -39,7 +46,11 @@ def test_cutting_a_text_into_pieces_changes_no_token(text):
     text = " a".join(text[start : start + 5] for start in range(0, len(text), 5))  # a word ends in every block
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(documents, "PIECE_CHARACTERS", 32)
-        pieces = list(documents._pieces(text[start : start + 32] for start in range(0, len(text), 32)))
+        pieces = list(
+            documents._pieces(
+                (text[start : start + 32] for start in range(0, len(text), 32)), documents.UP_TO_LAST_WORD_END
+            )
+        )
     ids = [token for piece in pieces for token in TOKENIZER.encode(piece).ids]
     assert ids == TOKENIZER.encode(text).ids and TOKENIZER.decode(ids) == text and len(pieces) >= len(text) // 64
 
@@ -66,6 +77,19 @@ def test_a_file_gives_the_same_tokens_however_it_was_saved(folder, monkeypatch, 
     assert streams(folder / "saved").fingerprint == streams(folder / "a.txt").fingerprint
 
 
+@pytest.mark.parametrize(
+    ("suffix", "pack"), {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstd}.items()
+)
+def test_compressed_shards_give_the_same_tokens(folder, tmp_path, suffix, pack):
+    (shards := tmp_path / "shards").mkdir()
+    lines = [json.dumps({"text": text}).encode() + b"\n" for text in TEXTS]
+    (shards / f"0.jsonl.{suffix}").write_bytes(b"".join(map(pack, lines)))
+    (shards / f"1.jsonl.{suffix}").write_bytes(pack(b""))
+    assert streams(shards).fingerprint == streams(folder).fingerprint
+    (shards / "0.jsonl").write_bytes(b"".join(lines))  # unpacked beside its archive
+    assert streams(shards).fingerprint == streams(folder).fingerprint
+
+
 def test_what_was_guessed_or_left_out_is_said_also_from_the_cache(folder):
     (folder / "picture.png").write_bytes(b"\0")
     (folder / "old.txt").write_bytes(TEXTS[0].encode("cp1252"))
@@ -80,7 +104,8 @@ def test_a_guessed_column_is_named_once_and_empty_shards_and_descriptions_do_no_
     for shard in ("0.jsonl", "1.jsonl", "info.json"):
         (tmp_path / shard).write_text(json.dumps({"question": "Why is that?", "answer": "It just is."}))
     (tmp_path / "2.jsonl").touch()
-    left_out, guessed = streams(tmp_path).notes
+    left_out, guessed, empty = streams(tmp_path).notes
+    assert "has 1 empty file(s)" in empty
     assert "info.json, which are left out" in left_out and "only the column 'question' is read" in guessed
     assert decoded(streams(tmp_path, text_column="answer")) == f"It just is.{END_OF_TEXT}" * 2
 
@@ -110,7 +135,8 @@ def test_a_large_corpus_gives_its_vocabulary_an_even_sample(monkeypatch):
         ("texts/none.txt", None, "cannot be read: No such file"),
         ("code", None, "has no file that ends in .txt"),
         ("empty.txt", b"", "holds no text"),
-        ("corpus.gz", gzip.compress(b"text", mtime=0), "is compressed; unpack it first"),
+        ("corpus.gz", gzip.compress(b"text", mtime=0)[:-4], "is damaged or cut short"),
+        ("corpus.zst", zstd(b"text" * 99)[:-4], "is damaged or cut short"),
         ("rows.jsonl", b'{"text": "a"}\n{"text": \n', "is not valid JSON at line 2"),
     ],
 )

@@ -128,14 +128,14 @@ def test_a_regional_encoding_is_guessed_aloud(text, encoding):
 def test_an_encoding_is_found_from_one_line_deep_in_a_file(text, encoding):
     corpus = read(delimited([HEADER, *[["where is my new card", "a"]] * 3000, [text, "a"]]).encode(encoding))
     assert corpus.texts["train"][-1] == text
-    assert f"line 3002, and is read as {encoding}" in corpus.notes[0] and "data.encoding=NAME" in corpus.notes[0]
+    assert f"is read as {encoding}" in corpus.notes[0] and "data.encoding=NAME" in corpus.notes[0]
 
 
-def test_a_guess_between_close_code_pages_shows_the_other_reading_and_can_be_overruled():
+def test_a_guess_shows_its_reading_and_can_be_overruled():
     content = delimited([HEADER, ["moje nová karta nepřišla", "a"]]).encode("cp1250")
-    assert "it may be cp1250 ('moje nová karta nepřišla" in read(content).notes[0]
-    corpus = read(content, encoding="cp1250")
-    assert corpus.texts["train"] == ["moje nová karta nepřišla"] and not corpus.notes
+    assert "is read as cp1250" in read(content).notes[0] and "moje nová karta" in read(content).notes[0]
+    corpus = read(content, encoding="cp1252")
+    assert corpus.texts["train"] == ["moje nová karta nepøišla"] and not corpus.notes
 
 
 def test_valid_csv_that_may_have_swallowed_rows_is_pointed_out():
@@ -198,8 +198,8 @@ def test_columns_are_chosen_by_name_or_position():
         ('{"text": "a", "label": "x"}\n{"text": "b"\n', {}, "not valid JSON at line 2"),
         ("text,label\né,x\n".encode() + b"\xff,y\n", {}, "not utf-8 at line 3"),
         (("text,label\né,x\n" + "a,x\n" * 20_000).encode() + b"\xff,y\n", {}, "not utf-8 at line 20003"),
-        ("text,label\nTGA ヘッダーのメモリ,x\n".encode("euc_jp"), {}, "data.encoding=NAME; it may be .*euc_jp"),
-        ("text,label\na café,x\nb\0,y\n".encode("cp1252"), {}, "has a zero byte at line 3"),
+        ("text,label\nмоя карта,x\n".encode("cp1251"), {"encoding": "utf-8"}, "line 2; .* data.encoding=NAME"),
+        (("text,label\na café,x\nb\0,y\n" + "a,x\n" * 20).encode(), {}, "has a zero byte at line 3"),
         (xlsx([HEADER, *ROWS])[:900], {}, "not a readable xlsx"),
         (parquet(RECORDS)[:-20], {}, "damaged Parquet"),
         (b"\xd0\xcf\x11\xe0", {}, "old or encrypted Excel"),

@@ -1,99 +1,70 @@
-"""`+experiment=lora`: its files, its loss and its export."""
+"""`+experiment=lora`: its batches, its log and its export. tests/data/test_finetuning.py covers its files."""
 
-import csv
 import json
+import logging
 import signal
 
+import peft
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+import transformers
 
-from easgd.data import chats
 from easgd.data.readers.examples import ExampleFiles
-from easgd.tasks.lora import AdapterConfig, LoRA
+from easgd.tasks.lora import AdapterConfig, ExportedAdapter, LoRA
 from easgd.util.errors import UsageError
 from support import hub, runs
 from support.centers import Center, Proxy
 from support.processes import command, wait_until
 
 PAIRS = [(f"Say {number}, é", "yes") for number in range(100)]
-TOKENIZER = hub.tokenizer()
 
 
-def chat(*texts):
-    return [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
-
-
-def write_lines(path, records, encoding="utf-8"):
-    path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), encoding)
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), "utf-8")
     return path
 
 
-def task_of(base, path, max_length=1024, **options):
-    return LoRA(AdapterConfig(str(base), max_length=max_length), ExampleFiles(train=str(path), **options))
+def test_the_targets_are_the_answers_and_the_log_shows_one(base, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "easgd")
+    path = write_lines(tmp_path / "a.jsonl", [{"prompt": q, "completion": a} for q, a in PAIRS])
+    task = LoRA(AdapterConfig(str(base)), ExampleFiles(train=str(path)))
+    _, targets = task.batch("train", torch.cat(task.epoch(8, torch.Generator())))
+    assert hub.tokenizer().decode(targets[targets >= 0]) == "yes</s>" * 90
+    assert r"Say 0, é</s>\n<s>assistant\n⟦yes</s>⟧" in caplog.text
 
 
-def everything(task, split="train"):
-    return task.batch(split, torch.arange(task.size(split)))
-
-
-@given(st.lists(st.text("asitn é\n", min_size=1).map(str.strip).filter(bool), min_size=2, max_size=6), st.booleans())
-def test_only_answers_and_their_ends_are_learned(texts, has_template):
-    TOKENIZER.chat_template = hub.TEMPLATE if has_template else None
-    ids, learned = chats.tokenise(TOKENIZER, chat(*texts))
-    assert TOKENIZER.decode(ids) == chats.render(TOKENIZER, chat(*texts))
-    answers = TOKENIZER.decode([token for token, is_learned in zip(ids, learned, strict=True) if is_learned])
-    assert answers == "".join(f"{text}</s>" for text in texts[1::2])
-
-
-def test_the_same_examples_give_the_same_rows_however_they_are_saved(base, tmp_path):
-    clean = task_of(base, write_lines(tmp_path / "a.jsonl", [{"messages": chat(*pair)} for pair in PAIRS]))
-    shared = [{"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]} for q, a in PAIRS]
-    (tmp_path / "d.json").write_text(json.dumps([{"instruction": q, "input": "", "output": a} for q, a in PAIRS]))
-    with (tmp_path / "e.csv").open("w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file, delimiter=";").writerows([("Ask", "Reply"), *((f" {q}", a) for q, a in PAIRS)])
-    for other in (
-        task_of(base, write_lines(tmp_path / "b.jsonl", shared, "utf-16")),
-        task_of(base, write_lines(tmp_path / "c.jsonl", [{"prompt": q, "completion": a} for q, a in PAIRS])),
-        task_of(base, tmp_path / "d.json"),
-        task_of(base, tmp_path / "e.csv", prompt_column="Ask", completion_column="reply"),
-    ):
-        assert other.fingerprint() == clean.fingerprint()
-        torch.testing.assert_close(everything(other), everything(clean))
-    assert [clean.size(split) for split in ("train", "val", "test")] == [90, 5, 5]
-    assert {TOKENIZER.decode(targets[targets >= 0]) for targets in everything(clean)[1]} == {"yes</s>"}
-
-
-def test_a_text_is_learned_whole_and_its_end_is_held_out(base, tmp_path):
-    (tmp_path / "book.txt").write_text(text := " ".join(map(str, range(500))))
-    task = task_of(base, tmp_path / "book.txt", max_length=32)
-    targets = torch.cat([everything(task, split)[1].flatten() for split in ("train", "val", "test")])
-    assert TOKENIZER.decode(targets[targets >= 0]) == text[1:] + "</s>"
-
-
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("record", "cause"),
+    "config",
     [
-        ({"messages": chat("Hi")}, "row 3: no answer"),
-        ({"messages": "Hi"}, "row 3: its messages are a text"),
-        ({"text": "Hi"}, "row 3: it has no list"),
-        ({"messages": ["Hi", "Hello"]}, "row 3: message 1 is not a record"),
-        ({"messages": [*chat("Hi"), {"role": "asistant", "content": "Hello"}]}, "row 3: message 2 has the role"),
-        ({"messages": chat("Hi", None)}, "row 3: message 2 has no text"),
-        ({"prompt": "Hi"}, "no text for the completion at row 3"),
+        peft.LoraConfig(target_modules=["q_proj", "embed_tokens"]),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
     ],
 )
-def test_a_malformed_row_is_named_by_its_number(base, tmp_path, record, cause):
-    good = {"prompt": "Hi", "completion": "Hello"} if "prompt" in record else {"messages": chat("Hi", "Hello")}
-    with pytest.raises(UsageError, match=cause):
-        task_of(base, write_lines(tmp_path / "rows.jsonl", [good, good, record, good]))
+def test_any_adapter_is_sampled_up_to_the_token_that_ends_its_templates_turn(base, tmp_path, config):
+    tokenizer = hub.tokenizer(hub.TEMPLATE.replace("</s>", "<end>"))
+    tokenizer.add_tokens(["<end>"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    peft.get_peft_model(model, config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    adapter = ExportedAdapter(tmp_path)
+    says = iter(tokenizer("yes<end>no")["input_ids"])
+
+    def say(module, inputs, logits):
+        logits[..., next(says)] = 1e9
+
+    adapter._model.get_output_embeddings().register_forward_hook(say)
+    assert adapter.sample("Well?", 6, 1.0, 0) == "yes"
 
 
-def test_rows_that_are_too_long_are_reported(base, tmp_path, caplog):
-    records = [{"messages": chat(*pair)} for pair in [("Hi", "Hello"), ("x" * 99, "y"), ("Hi", "y" * 99)]]
-    assert task_of(base, write_lines(tmp_path / "rows.jsonl", records), max_length=40).size("train") == 2
-    assert "row 2, have no answer" in caplog.text and "row 3, are cut short" in caplog.text
+def test_adalora_is_refused_by_name(base, tmp_path):
+    model = peft.get_peft_model(
+        transformers.AutoModelForCausalLM.from_pretrained(base), peft.AdaLoraConfig(total_step=9)
+    )
+    arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to="none")
+    with pytest.raises(UsageError, match="cannot use AdaLoRA"):
+        hub.ElasticTrainer(model=model, args=arguments, train_dataset=[hub.row(2)]).train()
 
 
 @pytest.mark.e2e

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import chain, islice
@@ -16,7 +17,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from easgd.data.cache import cached_folder
 from easgd.data.labels import Split
-from easgd.data.readers.documents import find_files, read_documents
+from easgd.data.readers.documents import find_files, notes_of, read_documents
 from easgd.data.readers.source import Source
 from easgd.data.readers.table import TableFormat
 from easgd.util.errors import UsageError
@@ -76,7 +77,8 @@ def _refuse_overlap(files: Mapping[Split, list[Source]]) -> None:
 def _tokenise(files: Mapping[Split, list[Source]], data: Documents, vocab_size: int, folder: Path) -> None:
     megabytes = sum(file.path.stat().st_size for file in chain(*files.values())) / 1e6
     logger.info("Tokenising %s MB of text, once, into %s", f"{megabytes:,.1f}", folder.parent)
-    tokenizer = learn_vocabulary(_even_sample(_pieces(files["train"], data)), vocab_size)
+    # Copies of the sources, or what is empty would be counted in both passes.
+    tokenizer = learn_vocabulary(_even_sample(_pieces(deepcopy(files["train"]), data)), vocab_size)
     tokenizer.save(str(folder / "tokenizer.json"))
     dtype = "<u2" if tokenizer.get_vocab_size() <= 2**16 else "<u4"
     digest = hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode())
@@ -90,7 +92,7 @@ def _tokenise(files: Mapping[Split, list[Source]], data: Documents, vocab_size: 
             if not out.tell():
                 raise UsageError(f"data.{split}={getattr(data, split)} holds no text")
             digest.update(f"{split}: {out.tell()}".encode())
-    notes = list(dict.fromkeys(note for file in chain(*files.values()) for note in file.notes))
+    notes = [note for sources in files.values() for note in notes_of(sources)]
     write_json(folder / "about.json", {"dtype": dtype, "fingerprint": digest.hexdigest()[:16], "notes": notes})
 
 

@@ -92,9 +92,11 @@ class TokenRows:
         real = positions < lengths[:, None]
         return torch.where(real, self.tokens[(starts[:, None] + positions) * real].long(), PAD), lengths
 
-    def batches_by_length(self, rows: Tensor, batch_size: int, generator: torch.Generator) -> list[Tensor]:
-        """`rows`, which come shuffled, as batches of similar lengths in random order."""
-        lengths = self.offsets.diff()
+    def batches_by_length(
+        self, rows: Tensor, batch_size: int, generator: torch.Generator, subset: Tensor | None = None
+    ) -> list[Tensor]:
+        """`rows`, which come shuffled, as batches of similar lengths in random order. They count within `subset`."""
+        lengths = self.offsets.diff() if subset is None else self.offsets.diff()[subset]
         batches = [
             batch
             for pool in rows.split(POOL_BATCHES * batch_size)

@@ -17,7 +17,7 @@ def read_vectors(source: Source, wanted: Container[str], leading: int) -> dict[s
     """Those of the `wanted` words and the file's first `leading`. Of "The" and "the", the earlier is taken."""
     vectors: dict[str, Tensor] = {}
     size = seen = declared = 0
-    with source.path.open(encoding=find_encoding(source, None)) as file:
+    with source.open(find_encoding(source, None)) as file:
         for number, line in enumerate(file, 1):
             fields = line.replace("\t", " ").strip(" \n").split(" ")
             fields = [field for field in fields if field] if "" in fields else fields

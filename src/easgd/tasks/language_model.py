@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from easgd.data.readers.encoding import read_text
+from easgd.data.readers.encoding import find_encoding
 from easgd.data.readers.source import Source
 from easgd.tasks.base import Split, Task
 from easgd.tasks.models.char_lstm import CharLSTM, CharLSTMConfig, encode
@@ -91,6 +92,7 @@ def loss_and_perplexity(totals: Mapping[str, Tensor], rows: int) -> dict[str, fl
 def _read(key: str, name: str, encoding: str | None) -> str:
     source = Source(key, name)
     source.require_size(MAX_FILE_BYTES)
-    text = read_text(source, encoding)
+    with source.open(find_encoding(source, encoding)) as file:
+        text = unicodedata.normalize("NFC", file.read())
     warn_of_data(source.notes)
     return text

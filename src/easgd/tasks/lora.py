@@ -1,7 +1,10 @@
 """`+experiment=lora`: fine-tune a Hugging Face language model with a low-rank adapter."""
 
 import json
+import logging
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,10 +14,10 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.nn import functional
 
-from easgd.data import chats
-from easgd.data.finetuning import prepare
+from easgd.data.chats import ChatFormat
+from easgd.data.finetuning import Examples, prepare
 from easgd.data.readers.examples import ExampleFiles
-from easgd.data.tokens import TokenRows
+from easgd.data.readers.messages import ChatError
 from easgd.tasks.base import Split, Task
 from easgd.tasks.language_model import loss_and_perplexity
 from easgd.tasks.pretrained import import_transformers, loading, portable_name
@@ -23,6 +26,8 @@ from easgd.util.extras import import_extra
 from easgd.util.files import write_json
 from easgd.util.limits import one_of
 from easgd.util.logs import warn_of_data
+
+logger = logging.getLogger("easgd")
 
 
 @dataclass
@@ -42,14 +47,20 @@ class LoRA(Task):
     def __init__(self, model: AdapterConfig, data: ExampleFiles) -> None:
         if not data.train:
             raise UsageError("this experiment needs examples: add data.train=FILE, of text, prompts or chats")
-        self._config, self._library, self._peft = model, import_transformers(), import_extra("peft", "hf", "LoRA")
+        self._config = model
+        self._library = import_transformers()
+        self._peft = import_extra("peft", "hf", "LoRA")
         self._name = portable_name(model.name)
         with loading(model.name):
             tokenizer = self._library.AutoTokenizer.from_pretrained(self._name)
-            context = getattr(self._library.AutoConfig.from_pretrained(self._name), "max_position_embeddings", None)
-        self._data = prepare(data, tokenizer, min(model.max_length, context or model.max_length))
-        self._rows = {split: TokenRows(**fields) for split, fields in self._data["rows"].items()}
-        warn_of_data(self._data["notes"])
+            config = self._library.AutoConfig.from_pretrained(self._name)
+        generation = config
+        with suppress(OSError):  # older models have no such file
+            generation = self._library.GenerationConfig.from_pretrained(self._name)
+        length = min(model.max_length, getattr(config, "max_position_embeddings", None) or model.max_length)
+        self._data = prepare(data, ChatFormat(tokenizer, _stop_ids(generation)), length)
+        warn_of_data(self._data.notes)
+        _log_example(self._data)
 
     def build_model(self) -> nn.Module:
         config = self._config
@@ -69,15 +80,15 @@ class LoRA(Task):
         return model
 
     def size(self, split: Split) -> int:
-        return len(self._rows[split].offsets) - 1
+        return len(self._data.splits[split])
 
     def epoch(self, batch_size: int, generator: torch.Generator) -> Sequence[Tensor]:
         rows = torch.randperm(self.size("train"), generator=generator)
-        return self._rows["train"].batches_by_length(rows, batch_size, generator)
+        return self._data.rows.batches_by_length(rows, batch_size, generator, self._data.splits["train"])
 
     def batch(self, split: Split, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Ids and targets, both (rows, longest - 1). Padding comes last, so no token attends to it."""
-        stored, lengths = self._rows[split].padded(rows)
+        stored, lengths = self._data.rows.padded(self._data.splits[split][rows])
         is_learned = (stored >= 0) & (torch.arange(stored.shape[1]) < lengths[:, None])
         return torch.where(stored < 0, ~stored, stored)[:, :-1], stored.masked_fill(~is_learned, -100)[:, 1:]
 
@@ -95,41 +106,62 @@ class LoRA(Task):
         return loss_and_perplexity(totals, int(totals["tokens"]))
 
     def fingerprint(self) -> str:
-        return str(self._data["fingerprint"])
+        return self._data.fingerprint
 
     def saves_frozen_weights(self) -> bool:
         return False
 
     def export(self, model: Any, folder: Path) -> None:
         model.save_pretrained(folder, save_embedding_layers=False)
-        write_json(folder / "prompting.json", {"is_chat": self._data["is_chat"]})
+        write_json(folder / "prompting.json", {"is_chat": self._data.is_chat})
+
+
+def _log_example(data: Examples) -> None:
+    """A system prompt and tools can run for pages, so the console gets a short form, and the log file all of it."""
+    short = "…" * bool(data.question_at) + data.example[data.question_at :]
+    short = re.sub(r"([^⟦⟧]{200})[^⟦⟧]+([^⟦⟧]{200})", r"\1…\2", short)
+    logger.info("The first example, with the learned tokens in double brackets: %r", short)
+    logger.debug("The whole example:\n%s", data.example)
+
+
+def _stop_ids(config: Any) -> list[int]:
+    ids = getattr(config, "eos_token_id", None)
+    return [ids] if isinstance(ids, int) else list(ids or ())
 
 
 class ExportedAdapter:
     """Also one that a `Trainer` has saved. Its prompts are then a chat's, if its model has a template."""
 
     def __init__(self, folder: Path) -> None:
-        library, peft = import_transformers(), import_extra("peft", "hf", "An adapter")
-        base = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
-        with loading(base):
+        library = import_transformers()
+        peft = import_extra("peft", "hf", "An adapter")
+        config = peft.PeftConfig.from_pretrained(folder)
+        loaders = {"SEQ_2_SEQ_LM": peft.AutoPeftModelForSeq2SeqLM, "CAUSAL_LM": peft.AutoPeftModelForCausalLM}
+        if not (loader := loaders.get(config.task_type or "CAUSAL_LM")):
+            raise UsageError(f"{folder} holds an adapter for {config.task_type}, which generates no text")
+        with loading(base := config.base_model_name_or_path):
             has_own = (folder / "tokenizer_config.json").exists()
-            self._tokenizer = library.AutoTokenizer.from_pretrained(folder if has_own else base)
-            model = library.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-        self._model = peft.PeftModel.from_pretrained(model, folder).eval()
-        self._is_chat = bool(self._tokenizer.chat_template)
+            tokenizer = library.AutoTokenizer.from_pretrained(folder if has_own else base)
+            self._model = loader.from_pretrained(str(folder), dtype=torch.float32).eval()
+        self._chats = ChatFormat(tokenizer, _stop_ids(self._model.generation_config))
+        self._is_chat = bool(tokenizer.chat_template)
         if (folder / "prompting.json").exists():
             self._is_chat = json.loads((folder / "prompting.json").read_bytes())["is_chat"]
 
     def sample(self, prompt: str, length: int, temperature: float, seed: int) -> str:
         """The answer to a prompt, or the text that goes on from it."""
-        tokenizer = self._tokenizer
+        chats = self._chats
+        is_seq2seq = self._model.config.is_encoder_decoder
         if self._is_chat and not prompt.strip():
             raise UsageError("this model answers prompts: add --prompt TEXT")
-        if self._is_chat:
-            text = chats.render(tokenizer, [{"role": "user", "content": prompt.strip()}], asks_for_answer=True)
-            ids = chats.encode(tokenizer, text)["input_ids"]
-        else:
-            ids = tokenizer(prompt or "\n")["input_ids"]
+        try:
+            if self._is_chat:
+                ids = chats.prompt(prompt.strip())
+            else:
+                ids = chats.tokenizer(prompt)["input_ids"] if is_seq2seq else chats.opened(chats.encode(prompt or "\n"))
+            stops = chats.tokenizer.convert_tokens_to_ids(chats.stops)
+        except ChatError as error:
+            raise UsageError(f"the prompt cannot be used: {error}") from None
         torch.manual_seed(seed)
         inputs = torch.tensor([ids])
         drawn = self._model.generate(
@@ -138,6 +170,9 @@ class ExportedAdapter:
             max_new_tokens=max(1, length),
             do_sample=True,
             temperature=temperature,
+            eos_token_id=stops,
         )
-        added = str(tokenizer.decode(drawn[0, len(ids) :][: max(0, length)], skip_special_tokens=True))
-        return added.strip() if self._is_chat else prompt + added
+        # An encoder-decoder gives back its start token in place of the prompt.
+        new = drawn[0, 1 if is_seq2seq else len(ids) :][: max(0, length)].tolist()
+        added = str(chats.tokenizer.decode([token for token in new if token not in stops], skip_special_tokens=True))
+        return added.strip() if self._is_chat or is_seq2seq else prompt + added

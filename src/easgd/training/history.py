@@ -24,6 +24,7 @@ ADDED_KEYS: dict[str, dict[str, Any]] = {
         "train.steps": None,
         "train.tokens": None,
     },
+    "easgd.tasks.lora.LoRA": {"data.as_chat": True, "data.legacy_chats": True},
 }
 
 # Files in configs/ that the first release lacked. Hydra prefers them to a user's own of the same name, which must win.
@@ -34,5 +35,6 @@ ADDED_CONFIGS = ["experiment/gpt.yaml", "experiment/lora.yaml", "size/1m.yaml", 
 EARLIER_DEFAULTS: list[dict[str, dict[str, Any]]] = [
     {f"experiment/{name}.yaml": {"easgd.rule": "delayed"} for name in ("cifar", "lm")}
     | {"experiment/gpt.yaml": {"easgd.rule": "delayed", "easgd.wire": "int8", "easgd.tau": 8}},
-    {"config.yaml": {"easgd.center_momentum": "${unless_streaming:0.0}"}},
+    {"config.yaml": {"easgd.center_momentum": "${unless_streaming:0.0}"}}
+    | {"experiment/lora.yaml": {"data.as_chat": True, "data.legacy_chats": True}},
 ]

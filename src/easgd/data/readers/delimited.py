@@ -29,7 +29,7 @@ class _Dialect:
     spaced: bool = False
 
     def rows(self, strict: bool = True) -> Iterator[Row]:
-        with self.source.path.open(encoding=self.encoding, newline="") as file:
+        with self.source.open(self.encoding, newline="") as file:
             lines = (line.removeprefix("\ufeff") if line.startswith('\ufeff"') else line for line in file)
             first = next(lines, "").removeprefix("\ufeff")
             reader = csv.reader(
@@ -91,7 +91,7 @@ def read_delimited(source: Source, encoding: str, separator: str | None) -> Iter
 
 
 def read_lines(source: Source, encoding: str) -> Iterator[Row]:
-    with source.path.open(encoding=encoding) as file:
+    with source.open(encoding) as file:
         yield from ((number, [line.removesuffix("\n")]) for number, line in enumerate(file, 1))
 
 
@@ -113,9 +113,9 @@ def _separator(source: Source, encoding: str, given: str | None) -> str:
         if len(given) != 1 or given in '"\r\n':
             raise source.error(f"cannot be read: {source.option('separator', given)} must be one character, or tab")
         return given
-    with source.path.open(encoding=encoding) as file:
+    with source.open(encoding) as file:
         first = file.readline(1000)
-    usual = "\t" if source.path.suffix.lower() in (".tsv", ".tab", ".txt") else ","
+    usual = "\t" if source.suffix in (".tsv", ".tab", ".txt") else ","
     if plain(first.strip().strip('"')) in TEXT_NAMES:
         return usual
     scores = {

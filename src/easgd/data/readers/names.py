@@ -37,5 +37,10 @@ def as_text(cell: Any) -> str:
     return str(cell)
 
 
+def is_chat(cell: Any) -> bool:
+    """A list of messages, in OpenAI's form or ShareGPT's."""
+    return isinstance(cell, list) and any(isinstance(item, dict) and {"role", "from"} & item.keys() for item in cell)
+
+
 def is_number(text: str) -> bool:
     return bool(re.fullmatch(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?", text.strip()))

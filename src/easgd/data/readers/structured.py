@@ -1,14 +1,14 @@
-"""JSON, JSON Lines, Parquet and xlsx. Each reader gives the column names, if its format has them, and the rows."""
+"""JSON, JSON Lines, Parquet, Arrow and xlsx. Each reader gives the column names, if it has any, and the rows."""
 
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
 from easgd.data.readers.delimited import Row
-from easgd.data.readers.names import TEXT_NAMES, plain
+from easgd.data.readers.names import TEXT_NAMES, is_chat, plain
 from easgd.data.readers.source import Source
 from easgd.util.errors import UsageError
 from easgd.util.extras import import_extra
@@ -18,25 +18,30 @@ MAX_UNSTREAMED_BYTES = 200e6
 MAX_COLUMNS = 10_000
 
 
-def read_json(source: Source, encoding: str) -> Rows:
+def read_json(source: Source, encoding: str, expected_names: Collection[str]) -> Rows:
     """By content, since either kind is often saved under the other's name."""
-    with source.path.open(encoding=encoding) as file:
+    with source.open(encoding) as file:
         filled = (line for line in file if line.strip())
         first, is_one_line = next(filled, ""), next(filled, None) is None
     try:
         is_lines = not is_one_line and isinstance(json.loads(first), dict | list | str)
     except (ValueError, RecursionError):
         is_lines = False
-    if is_lines:
+    if is_lines or not first:
         return _from_records(source, lambda: _json_lines(source, encoding))
     source.require_size(MAX_UNSTREAMED_BYTES, " for one JSON document; save it as JSON Lines")
-    document = _parse(source, source.path.read_text(encoding), first_line=1)
-    records = _records_in(source, document)
+    with source.open(encoding) as file:
+        document = _parse(source, file.read(), first_line=1)
+    # A file of one chat would otherwise pass for a table of its messages.
+    is_one_record = isinstance(document, dict) and any(
+        isinstance(cell := document.get(name), str) or is_chat(cell) for name in expected_names
+    )
+    records = [document] if is_one_record else _records_in(source, document)
     return _from_records(source, lambda: enumerate(records, 1))
 
 
 def _json_lines(source: Source, encoding: str) -> Iterator[tuple[int, Any]]:
-    with source.path.open(encoding=encoding) as file:
+    with source.open(encoding) as file:
         for number, line in enumerate(file, 1):
             if line.strip():
                 yield number, _parse(source, line.rstrip().removeprefix("\ufeff"), number)
@@ -88,6 +93,8 @@ def _from_records(source: Source, records: Callable[[], Iterable[tuple[int, Any]
     keys: dict[str, Any] = {}
     kind = None
     for number, record in records():
+        if record is None:
+            continue
         kind = kind or type(record)
         if type(record) is not kind or kind not in (dict, list, str):
             raise source.error(f"has {json.dumps(record)[:40]} at row {number}, which is not a record like the others")
@@ -96,8 +103,10 @@ def _from_records(source: Source, records: Callable[[], Iterable[tuple[int, Any]
             if len(keys) > MAX_COLUMNS:
                 raise source.error(f"has more than {MAX_COLUMNS:,} different keys by row {number}")
     if kind is dict:
-        return list(keys), ((number, [record.get(key) for key in keys]) for number, record in records())
-    return (["text"], ((number, [text]) for number, text in records())) if kind is str else (None, iter(records()))
+        return list(keys), ((number, [(record or {}).get(key) for key in keys]) for number, record in records())
+    if kind is str:
+        return ["text"], ((number, [text]) for number, text in records())
+    return None, ((number, cells or []) for number, cells in records())
 
 
 def read_parquet(source: Source) -> Rows:
@@ -118,6 +127,15 @@ def read_parquet(source: Source) -> Rows:
 
     cells = rows()
     return next(cells), enumerate(cells, 1)
+
+
+def read_arrow(source: Source) -> Rows:
+    """As `datasets` saves and caches a data set."""
+    try:
+        rows = import_extra("datasets", "hf", "An Arrow file").Dataset.from_file(str(source.path))
+    except (OSError, ValueError) as error:
+        raise source.error(f"is a damaged Arrow file: {error}") from None
+    return rows.column_names, enumerate((list(row.values()) for row in rows), 1)
 
 
 def read_xlsx(source: Source, sheet: str | None) -> Rows:

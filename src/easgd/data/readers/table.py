@@ -12,12 +12,16 @@ from easgd.data.readers.encoding import find_encoding
 from easgd.data.readers.header import find_header
 from easgd.data.readers.names import as_text, plain
 from easgd.data.readers.source import Source
+from easgd.util.errors import UsageError
 
 UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "is an old or encrypted Excel file; save it as xlsx or CSV",
-    b"\x1f\x8b": "is compressed; unpack it first",
     b"%PDF": "is a PDF, not a table or a text file",
 }
+
+
+class NoRowsError(UsageError):
+    """Among several files, such a one is skipped."""
 
 
 @dataclass
@@ -44,7 +48,7 @@ def open_table(
     source: Source, options: TableFormat, expected_names: Collection[str] = (), unlabelled: bool = False
 ) -> Table:
     """An `unlabelled` file may be a single column, in which an empty line is an empty text."""
-    names, rows = _read(source, options, unlabelled)
+    names, rows = _read(source, options, expected_names, unlabelled)
     if names is None:
         rows = _without_spacing(rows, unlabelled)
     top = list(islice(rows, SAMPLE_ROWS))
@@ -54,11 +58,11 @@ def open_table(
         names, top = _split_header(source, top, options.header, expected_names)
         usual = Counter(len(cells) for _, cells in top).most_common(1)[0][0] if top else 0
         width = len(names) if names else usual
-        if source.path.suffix.lower() in (".xlsx", ".xlsm"):  # its rows end at their last filled cell
+        if source.suffix in (".xlsx", ".xlsm"):  # its rows end at their last filled cell
             width = max([width, *(len(cells) for _, cells in top)])
             names = names and names + [""] * (width - len(names))
     if not top or not width:
-        raise source.error("has no rows")
+        raise NoRowsError(*source.error("has no rows").args)
     sample = [_stripped(cells) for _, cells in _fitted(source, iter(top), names, width)]
     return Table(source, names, width, sample, _fitted(source, chain(top, rows), names, width))
 
@@ -78,27 +82,29 @@ def _without_spacing(rows: Iterator[Row], unlabelled: bool) -> Iterator[Row]:
 
 def refuse_unreadable(source: Source) -> bytes:
     """Returns the file's first bytes, which tell its kind."""
-    with source.path.open("rb") as file:
-        magic = file.read(4)
+    with source.open() as file:
+        magic: bytes = file.read(4)
     for start, problem in UNREADABLE.items():
         if magic.startswith(start):
             raise source.error(problem)
     return magic
 
 
-def _read(source: Source, options: TableFormat, unlabelled: bool) -> structured.Rows:
+def _read(source: Source, options: TableFormat, expected_names: Collection[str], unlabelled: bool) -> structured.Rows:
     magic = refuse_unreadable(source)
     if magic == b"PAR1":
         return structured.read_parquet(source)
+    if magic == b"\xff\xff\xff\xff":
+        return structured.read_arrow(source)
     if magic == b"PK\x03\x04":
         return structured.read_xlsx(source, options.sheet)
     encoding = find_encoding(source, options.encoding)
-    with source.path.open(encoding=encoding) as file:
+    with source.open(encoding) as file:
         start_of_text = "".join(file.read(1000).split())
-    if source.path.suffix.lower() in (".json", ".jsonl", ".ndjson") or start_of_text.startswith(('{"', '[{"')):
-        return structured.read_json(source, encoding)
-    if unlabelled and source.path.suffix.lower() == ".txt" and options.separator is None:
-        with source.path.open(encoding=encoding) as file:
+    if source.suffix in (".json", ".jsonl", ".ndjson") or start_of_text.startswith(('{"', '[{"')):
+        return structured.read_json(source, encoding, expected_names)
+    if unlabelled and source.suffix == ".txt" and options.separator is None:
+        with source.open(encoding) as file:
             if not all("\t" in line for line in islice(file, 20)):  # as a spreadsheet saves text
                 return None, read_lines(source, encoding)
     return None, read_delimited(source, encoding, options.separator)

@@ -1,0 +1,19 @@
+"""The advice for a missing extra."""
+
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from easgd.util.errors import UsageError
+from easgd.util.extras import import_extra
+
+
+@pytest.mark.parametrize("extra", ["tables", "hf"])
+def test_the_command_installs_the_extra_without_a_checkout(extra):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    with pytest.raises(UsageError, match="no_such_module") as caught:
+        import_extra("no_such_module", extra, "This")
+    command = shlex.split(str(caught.value).partition("run: ")[2])
+    assert command == ["pip", "install", *project["optional-dependencies"][extra]]
