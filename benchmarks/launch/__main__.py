@@ -3,6 +3,7 @@
 The hosts are network namespaces with real SSH servers, so it needs root.
 """
 
+import argparse
 import json
 import os
 import secrets
@@ -113,6 +114,7 @@ def tunnel(bench: Bench) -> dict[str, Any]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     isolate("benchmarks.launch", as_root=True)
     load = os.getloadavg()[0]
     with tempfile.TemporaryDirectory() as name, Lab(Path(name)) as lab, closing(Servers(lab.folder / "ssh")) as servers:
