@@ -117,6 +117,10 @@ FORMS = {
         {"prompt": chat("p", "o", "q"), "completion": [{"role": "assistant", "content": "b"}]},
         "<s>u:p<e>a:o<e>u:q<e>a:⟦b<e>⟧",
     ),
+    "TRL's chats in a spreadsheet": (
+        {"prompt": json.dumps(chat("q")), "completion": '[{"role": "assistant", "content": "b"}]'},
+        "<s>u:q<e>a:⟦b<e>⟧",
+    ),
     "a question": ({"prompt": "q", "completion": "[]"}, "<s>u:q<e>a:⟦[]<e>⟧"),
     "a text": ({"text": "<s>q</s>"}, "⟦<s>q</s>⟧"),
 }
@@ -128,6 +132,10 @@ def test_each_form_is_learned_as_its_makers_define_it(name, marks):
     record, expected = FORMS[name]
     examples = load([record], template(marks=marks))
     assert (examples.example, examples.notes) == (expected, [])
+
+
+def test_messages_are_known_under_any_name():
+    assert load([{"dialog": chat("q", "b")}] * 2).example == "<s>u:q<e>a:⟦b<e>⟧"
 
 
 def test_a_completion_that_continues_its_prompt_is_joined_to_it():
@@ -251,7 +259,7 @@ def test_the_same_examples_give_the_same_rows_however_they_are_saved(tmp_path, m
     records = [{"messages": chat(*pair)} for pair in pairs]
     clean = load(records)
     (tmp_path / "shards").mkdir()
-    (tmp_path / "shards/0.jsonl.gz").write_bytes(gzip.compress(write(tmp_path / "0", records[:1]).read_bytes()))
+    (tmp_path / "shards/0.json.gz").write_bytes(gzip.compress(write(tmp_path / "0", records[:1]).read_bytes()))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records[1:]), tmp_path / "shards/1.parquet")
     (tmp_path / "a.json").write_text(json.dumps([{"instruction": q, "input": "", "output": a} for q, a in pairs]))
     with (tmp_path / "b.csv").open("w", encoding="utf-8-sig", newline="") as file:

@@ -1,24 +1,24 @@
 """Chats as a pretrained model's tokens, with the answers marked."""
 
 import json
-import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
 
+from easgd.data import probes
+from easgd.data.probes import STAND_IN
 from easgd.data.readers.examples import Chat
 from easgd.data.readers.messages import ChatError, Message
 from easgd.util.errors import UsageError
 from easgd.util.extras import import_extra
 
-STAND_IN = "\ue000"
-"""One of Unicode's private characters, which no template or answer has."""
 NO_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'assistant' %}"
     "{% generation %}{{ m.content + eos_token }}{% endgeneration %}"
@@ -68,18 +68,8 @@ class ChatFormat:
         """The ids, the places of each learned answer with its stop token, and what the template has left out."""
         chat = replace(chat, messages=[self._fitted(message) for message in chat.messages])
         text = self.render(chat)
-        left_out = list(self._left_out(chat, text))
-        spans: list[tuple[int, int]] = []
-        added = 0
-        for start, body_end, stop in self._answers(chat, text):
-            found = next((m for m in self._stop.finditer(text, start + added) if m.end() > body_end + added), None)
-            if found and not text[stop + added : found.start()].strip():
-                spans.append((start + added, found.end()))
-            else:
-                end = self.tokenizer.eos_token
-                text = text[: stop + added] + end + text[stop + added :]
-                spans.append((start + added, stop + added + len(end)))
-                added += len(end)
+        left_out = list(probes.left_out(self.render, chat, text))
+        text, spans = self._with_answers(chat, text)
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids = self.opened(encoded["input_ids"]) if self._template(chat) == NO_TEMPLATE else encoded["input_ids"]
         starts, ends = np.array(encoded["offset_mapping"]).T
@@ -91,28 +81,16 @@ class ChatFormat:
         return _any_of(self.stops)
 
     @cached_property
-    def _training_template(self) -> str | None:
+    def _training_template(self) -> Any:
         """TRL keeps copies of the common models' templates with their answers marked."""
-        try:
-            library = import_extra("trl.chat_template_utils", "hf", "A chat")
-            return library.get_training_chat_template(self.tokenizer)  # type: ignore[no-any-return]
-        except UsageError:
-            raise
-        except (ValueError, TypeError, TemplateError):
-            return None
+        library = import_extra("trl.chat_template_utils", "hf", "A chat")
+        with suppress(ValueError, TypeError, TemplateError):
+            return library.get_training_chat_template(self.tokenizer)
+        return None
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:
-        """transformers gives a call's arguments as a record, but some templates were written for OpenAI's text."""
-        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
-        turns: list[Message] = [
-            {"role": "user", "content": "a"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-        ]
-        try:
-            return "{'a': 1}" in self.render(Chat(turns))
-        except ChatError as error:
-            return isinstance(error.__cause__, TypeError)
+        return probes.takes_arguments_as_text(self.render)
 
     def _template(self, chat: Chat) -> str:
         if chat.is_continuation or not self.tokenizer.chat_template:
@@ -142,80 +120,44 @@ class ChatFormat:
         content = message["content"].removeprefix(self.tokenizer.bos_token or "")
         if message["role"] == "assistant":
             content = re.sub(rf"(?:{self._stop.pattern})\s*\Z", "", content)
-        fitted = message | {"content": content}
         if "tool_calls" in message and self._takes_arguments_as_text:
-            fitted["tool_calls"] = [
-                _with_arguments(call, json.dumps(call["function"]["arguments"], ensure_ascii=False))
-                for call in message["tool_calls"]
-            ]
-        return fitted
+            message = probes.with_arguments(message, partial(json.dumps, ensure_ascii=False))
+        return message | {"content": content}
 
-    def _answers(self, chat: Chat, text: str) -> list[tuple[int, int, int]]:
-        """For each learned answer: its start, the end of its own text, and the end of what closes it."""
+    def _with_answers(self, chat: Chat, text: str) -> tuple[str, list[tuple[int, int]]]:
+        """The text with an end token after each learned answer that lacks a stop token, and the answers' spans."""
+        marks = self._marks(chat, text)
+        ended = text
+        spans = []
+        for place in [place for place, message in enumerate(chat.messages) if is_learned(message)]:
+            start, stop = marks.get(place, (0, 0))
+            end = stop and self._past_stop_token(text, len(text[:stop].rstrip()) - 1, stop)
+            if not end:
+                start, body_end, stop = probes.locate_answer(self.render, chat, text, place)
+                end = self._past_stop_token(text, body_end, stop)
+            added = len(ended) - len(text)
+            if not end:
+                ended = ended[: stop + added] + self.tokenizer.eos_token + text[stop:]
+                end = stop + len(self.tokenizer.eos_token)
+            spans.append((start + added, end + added))
+        return ended, spans
+
+    def _past_stop_token(self, text: str, earliest: int, latest: int) -> int | None:
+        """The end of the first one that reaches past `earliest`, if only space lies between `latest` and it."""
+        found = next((token for token in self._stop.finditer(text) if token.end() > earliest), None)
+        return found.end() if found and not text[latest : found.start()].strip() else None
+
+    def _marks(self, chat: Chat, text: str) -> dict[int, tuple[int, int]]:
+        """By the answer's place in the chat, where the template or TRL's copy of it marks each answer once."""
         places = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        template = self._template(chat)
-        if "endgeneration" not in template:
-            template = self._training_template or ""
-        try:
-            marked, spans = self._apply(chat, template) if template else ("", [])
-        except ChatError:
-            marked, spans = "", []
-        # TRL's copy may differ from the model's template, for example by keeping the reasoning of earlier turns.
-        if marked == text and len(spans) == len(places):
-            stops = [len(text[:stop].rstrip()) for _, stop in spans]
-            found = {place: (span[0], stop - 1, stop) for place, span, stop in zip(places, spans, stops, strict=True)}
-            return [found[place] for place in places if is_learned(chat.messages[place])]
-        return [self._locate(chat, text, place) for place in places if is_learned(chat.messages[place])]
-
-    def _locate(self, chat: Chat, text: str, place: int) -> tuple[int, int, int]:
-        """Where no marks tell, an answer is the part of the text that changes when the answer does.
-
-        The text of the first messages need not be the start of the whole: templates drop earlier reasoning, or move
-        the system prompt to the last question.
-        """
-
-        def render(messages: list[Message], asks_for_answer: bool = False) -> str:
-            return self.render(replace(chat, messages=messages), asks_for_answer)
-
-        before, answer, after = chat.messages[:place], chat.messages[place], chat.messages[place + 1 :]
-        prompt = render(before, asks_for_answer=True) if before else ""
-        if prompt and text.startswith(prompt) and prompt != render(before):
-            start = len(prompt)
-        else:
-            start = len(_common_prefix(text, render([*before, {"role": "assistant", "content": STAND_IN}, *after])))
-        changed = answer | {"content": answer["content"] + STAND_IN}
-        if calls := answer.get("tool_calls"):  # they stay, since their results may be written with their names
-            arguments = STAND_IN if self._takes_arguments_as_text else {STAND_IN: STAND_IN}
-            changed = answer | {"tool_calls": [_with_arguments(call, arguments) for call in calls]}
-        body_end = len(text) - len(_common_suffix(text, render([*before, changed, *after])))
-        if body_end <= start:
-            raise ChatError(f"the model's template leaves out message {place + 1}, which is an answer")
-        closing = _common_suffix(render([*before, answer]), render([*before, changed]))
-        return start, body_end, body_end + len(_common_prefix(closing, text[body_end:]).rstrip())
-
-    def _left_out(self, chat: Chat, text: str) -> Iterator[str]:
-        """A template passes over whatever it does not know. So a field is unused if the text is the same without it."""
-        squeezed = "".join(text.split())
-        for message in chat.messages:
-            spellings = message["content"], json.dumps(message["content"], ensure_ascii=False)[1:-1]
-            if not any("".join(spelling.split()) in squeezed for spelling in spellings):
-                kind = "<think> reasoning" if "</think>" in message["content"] else "text"
-                yield f"{kind} of the role {message['role']!r}"
-        for name in chat.variables:
-            if text == self.render(replace(chat, variables=_without(chat.variables, name))):
-                yield repr(name) if name == "tools" else f"{name!r} in chat_template_kwargs"
-        for place, message in enumerate(chat.messages):
-            # Most templates match a result to its call by their order, and need neither its id nor its name.
-            own = {"assistant": ("weight",), "tool": ("tool_call_id", "name")}.get(message["role"], ())
-            for name in [name for name in message if name not in ("role", "content", *own) and message[name] != ""]:
-                messages = [*chat.messages[:place], _without(message, name), *chat.messages[place + 1 :]]
-                try:
-                    is_unused = text == self.render(replace(chat, messages=messages))
-                except ChatError:
-                    is_unused = False
-                if is_unused and name == "tool_calls":
-                    raise ChatError("the model has no chat template that writes its tool_calls; choose another model")
-                yield from [f"the field {name!r} of a message"] * is_unused
+        own = self._template(chat)
+        if template := own if "endgeneration" in own else self._training_template:
+            with suppress(ChatError):
+                marked, spans = self._apply(chat, template)
+                # The copy may give another text, for example by keeping the reasoning of earlier turns.
+                if marked == text and len(spans) == len(places):
+                    return dict(zip(places, spans, strict=True))
+        return {}
 
 
 def is_learned(message: Message) -> bool:
@@ -225,19 +167,3 @@ def is_learned(message: Message) -> bool:
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
-
-
-def _common_prefix(one: str, other: str) -> str:
-    return os.path.commonprefix([one, other])  # noqa: RUF071
-
-
-def _common_suffix(one: str, other: str) -> str:
-    return _common_prefix(one[::-1], other[::-1])[::-1]
-
-
-def _with_arguments(call: dict[str, Any], arguments: Any) -> dict[str, Any]:
-    return call | {"function": call["function"] | {"arguments": arguments}}
-
-
-def _without(record: dict[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in record.items() if key != name}

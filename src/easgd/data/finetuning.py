@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from array import array
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -25,7 +26,9 @@ from easgd.data.tokens import TokenRows
 from easgd.util.errors import UsageError
 from easgd.util.files import write_json
 
-CACHE_VERSION = 2
+logger = logging.getLogger("easgd")
+
+CACHE_VERSION = 3
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT_ROWS = 1000
 
@@ -83,6 +86,7 @@ class _Tokeniser:
         self._digest = hashlib.sha256()
 
     def fill(self, files: dict[Split, list[Source]], folder: Path) -> None:
+        logger.info("Tokenising the examples, once, into %s", folder.parent)
         offsets = array("q", [0])
         keys = array("Q")
         splits: dict[str, Any] = {}

@@ -35,9 +35,7 @@ def find_files(source: Source) -> list[Source]:
         paths = _arrow_files(source, None)
     elif source.path.is_dir():
         paths = _files_matching("**/*", source.path)
-        known = [path for path in paths if unpacked(path).suffix.lower() in FOLDER_SUFFIXES]
-        # An archive beside its unpacked copy would give each document twice.
-        known = [path for path in known if unpacked(path) == path or not unpacked(path).exists()]
+        known = [path for path in paths if path.suffix.lower() in FOLDER_SUFFIXES or _is_archived_data(path)]
         advice = f"a pattern such as '{source.path / '**' / '*.py'}' takes any file"
         if not known:
             raise source.error(f"has no file that ends in {', '.join(FOLDER_SUFFIXES)}; {advice}")
@@ -62,6 +60,11 @@ def find_files(source: Source) -> list[Source]:
 def notes_of(files: list[Source]) -> list[str]:
     """After the files of one `find_files` have been read."""
     return [*dict.fromkeys(note for file in files for note in file.notes), *files[0].counted()]
+
+
+def _is_archived_data(path: Path) -> bool:
+    """Beside its unpacked copy, an archive would give each document twice."""
+    return unpacked(path).suffix.lower() in SUFFIXES and not unpacked(path).exists()
 
 
 def _files_matching(pattern: str, folder: Path) -> list[Path]:

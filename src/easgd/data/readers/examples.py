@@ -27,6 +27,7 @@ CONTEXT_NAMES = ("input", "context")
 """Beside an instruction, as in Alpaca's and Dolly's files."""
 # Some tokenizers join a line end to the mark before it, but none joins a space to the word before it.
 UP_TO_LAST_SPACE = re.compile(r".*\S(?= )", re.DOTALL)
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']""")
 
 Record = dict[str | None, Any]
 """A row's filled cells by column. Each is taken out as it is used, so that those which remain can be named."""
@@ -88,12 +89,21 @@ class _Columns:
         self.messages = None if is_named else self.find(*CHAT_NAMES)
         self.prompt = self._choose(options.prompt_column, PROMPT_NAMES)
         self.completion = self._choose(options.completion_column, COMPLETION_NAMES)
+        if not (is_named or self.messages or options.legacy_chats or (self.prompt and self.completion)):
+            first = dict(zip(table.names or (), next(iter(table.sample), ()), strict=False))
+            found = [name for name, cell in first.items() if MESSAGES_AS_TEXT.match(cell)]
+            self.messages = found[0] if len(found) == 1 else None
         self._continues = options.as_chat is False or (options.as_chat is None and self._have_seams())
 
     def find(self, *wanted: str) -> str | None:
         return next((self._names[name] for name in map(plain, wanted) if name in self._names), None)
 
     def chat(self, record: Record) -> Chat:
+        # A completion alone may be any JSON that the model should learn to write.
+        for name in () if self._options.legacy_chats or self.messages in record else (self.prompt, self.completion):
+            if not MESSAGES_AS_TEXT.match(as_text(record.get(name))):
+                break
+            record[name] = parsed(record[name], f"the messages of its {name}", list)
         if self.messages in record:
             parts = [record.pop(self.messages)]
         elif any(is_chat(record.get(name)) for name in (self.prompt, self.completion)):
@@ -148,7 +158,7 @@ class _Columns:
 
         Without it they are a question and its answer, whose words would run together.
         """
-        if plain(f"{self.prompt} {self.completion}") != "prompt completion":
+        if plain(f"{self.prompt} {self.completion}") != "prompt completion" or self.find("system"):
             return False
         table = self._table
         top = list(islice(table.rows, 100))
