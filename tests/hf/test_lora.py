@@ -28,7 +28,7 @@ def test_the_targets_are_the_answers_and_the_log_shows_one(base, tmp_path, caplo
     caplog.set_level(logging.INFO, "easgd")
     path = write_lines(tmp_path / "a.jsonl", [{"prompt": q, "completion": a} for q, a in PAIRS])
     task = LoRA(AdapterConfig(str(base)), ExampleFiles(train=str(path)))
-    _, targets = task.batch("train", torch.cat(task.epoch(8, torch.Generator())))
+    _, targets = task.batch("train", torch.cat(list(task.epoch(8, torch.Generator()))))
     assert hub.tokenizer().decode(targets[targets >= 0]) == "yes</s>" * 90
     assert r"Say 0, é</s>\n<s>assistant\n⟦yes</s>⟧" in caplog.text
 

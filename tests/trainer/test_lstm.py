@@ -53,7 +53,7 @@ def test_batches_hold_every_row_once_with_its_own_tokens(texts, batch_size):
     tokenizer = train_tokenizer(texts, vocab_size=50, max_length=10)
     rows, generator = TokenRows.encode(tokenizer, texts), torch.Generator().manual_seed(0)
     batches = rows.batches_by_length(torch.randperm(len(texts)), batch_size, generator)
-    assert sorted(torch.cat(batches).tolist()) == list(range(len(texts)))
+    assert sorted(torch.cat(list(batches)).tolist()) == list(range(len(texts)))
     for batch in batches:
         for row, tokens, length in zip(batch, *rows.padded(batch), strict=True):
             assert tokens[:length].tolist() == (tokenizer.encode(texts[row]).ids or [1]) and not tokens[length:].any()

@@ -1,10 +1,12 @@
 """Texts as token ids, and batches of them that need little padding."""
 
+import math
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -94,12 +96,27 @@ class TokenRows:
 
     def batches_by_length(
         self, rows: Tensor, batch_size: int, generator: torch.Generator, subset: Tensor | None = None
-    ) -> list[Tensor]:
+    ) -> "Batches":
         """`rows`, which come shuffled, as batches of similar lengths in random order. They count within `subset`."""
         lengths = self.offsets.diff() if subset is None else self.offsets.diff()[subset]
-        batches = [
-            batch
-            for pool in rows.split(POOL_BATCHES * batch_size)
-            for batch in pool[lengths[pool].argsort(stable=True)].split(batch_size)
-        ]
-        return [batches[index] for index in torch.randperm(len(batches), generator=generator).tolist()]
+        pools = rows.split(POOL_BATCHES * batch_size)
+        ordered = torch.cat([pool[lengths[pool].argsort(stable=True)] for pool in pools])
+        return Batches(ordered, batch_size, torch.randperm(math.ceil(len(rows) / batch_size), generator=generator))
+
+
+@dataclass(frozen=True)
+class Batches(Sequence[Tensor]):
+    """Each is cut when it is asked for, since a tensor takes some hundred bytes however few rows it has."""
+
+    rows: Tensor
+    size: int
+    order: Tensor
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        start = int(self.order[index]) * self.size
+        return self.rows[start : start + self.size]

@@ -51,7 +51,7 @@ class TokenClassification(Classification):
         return self._fingerprint
 
     def epoch(self, batch_size: int, generator: torch.Generator) -> Sequence[Tensor]:
-        return self._rows["train"].batches_by_length(self._draw_rows(generator), batch_size, generator)
+        return list(self._rows["train"].batches_by_length(self._draw_rows(generator), batch_size, generator))
 
     def export(self, model: nn.Module, folder: Path) -> None:
         super().export(model, folder)
