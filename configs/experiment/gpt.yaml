@@ -8,7 +8,7 @@ task:
   _target_: easgd.tasks.gpt.NextToken
 
 data:
-  train: null # a file, a folder, or a pattern such as 'src/**/*.py'
+  train: null # a file, a folder, a pattern such as 'src/**/*.py', or a data set's name on the hub
   val: null # likewise, or else 5% from the end of the training text, up to about a million tokens
   test: null # likewise
   # The rest are found from each file if null. All but the first are for tables.
