@@ -1,4 +1,4 @@
-"""The advice for a missing extra."""
+"""The package's version, and the advice for a missing extra."""
 
 import shlex
 import tomllib
@@ -6,8 +6,17 @@ from pathlib import Path
 
 import pytest
 
+from easgd import __version__
+from easgd.__main__ import main
 from easgd.util.errors import UsageError
 from easgd.util.extras import import_extra
+
+
+def test_the_command_prints_its_version(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["easgd", "--version"])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert capsys.readouterr().out == f"easgd {__version__}\n"
 
 
 @pytest.mark.parametrize("extra", ["tables", "hf"])
