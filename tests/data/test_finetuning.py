@@ -144,6 +144,10 @@ def test_a_completion_that_continues_its_prompt_is_joined_to_it():
     assert joined.example == "<s>def f():\n⟦    pass\n</s>⟧" and not joined.is_chat and "as_chat" in joined.notes[0]
     assert load(records, as_chat=True).example == "<s>u:def f():<e>a:⟦    pass<e>⟧"
     assert load([{"prompt": "1+1=", "completion": "2"}], as_chat=False).example == "<s>1+1=⟦2</s>⟧"
+    rendered = write(scratch_folder() / "rows.jsonl", [{"prompt": "<s>user\nq</s>\n", "completion": "b</s>"}])
+    options = ExampleFiles(train=str(rendered), as_chat=None, legacy_chats=False)
+    for chats in (chat_format(None), ChatFormat(hub.tokenizer())):  # the second adds no <s> of its own
+        assert finetuning.prepare(options, chats, 99).example == "<s>user\nq</s>\n⟦b</s>⟧"
 
 
 @pytest.mark.parametrize(

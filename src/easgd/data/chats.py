@@ -66,7 +66,7 @@ class ChatFormat:
 
     def tokenise(self, chat: Chat) -> tuple[list[int], list[range], list[str]]:
         """The ids, the places of each learned answer with its stop token, and what the template has left out."""
-        chat = replace(chat, messages=[self._fitted(message) for message in chat.messages])
+        chat = replace(chat, messages=[self._fitted(message, chat.is_continuation) for message in chat.messages])
         text = self.render(chat)
         left_out = list(probes.left_out(self.render, chat, text))
         text, spans = self._with_answers(chat, text)
@@ -115,8 +115,11 @@ class ChatFormat:
             raise ChatError(f"the model's template refuses it ({error})") from error
         return texts[0], spans[0] if spans else []
 
-    def _fitted(self, message: Message) -> Message:
+    def _fitted(self, message: Message, is_continuation: bool) -> Message:
         """Without special tokens that the file has written where the template writes them too."""
+        if is_continuation:  # it may be a chat that its maker has rendered, whose own tokens must stay
+            end = self.tokenizer.eos_token if message["role"] == "assistant" else ""
+            return message | {"content": message["content"].removesuffix(end)}
         content = message["content"].removeprefix(self.tokenizer.bos_token or "")
         if message["role"] == "assistant":
             content = re.sub(rf"(?:{self._stop.pattern})\s*\Z", "", content)

@@ -28,7 +28,7 @@ from easgd.util.files import write_json
 
 logger = logging.getLogger("easgd")
 
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT_ROWS = 1000
 
