@@ -12,6 +12,7 @@ import sys
 import time
 import zlib
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import torch.distributed as dist
@@ -56,7 +57,11 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
     parser.add_argument("--config-dir", "-cd", type=Path, help="a folder with an experiment/ folder of your own")
     parser.add_argument("--cfg", nargs="?", const="job", choices=["job"], help="print the settings and exit")
-    arguments = parser.parse_intermixed_args()
+    # `--cfg job` is Hydra's spelling. Any other word after the flag is a setting, and not its value.
+    words = pairwise([*sys.argv[1:], ""])
+    arguments = parser.parse_intermixed_args(
+        ["--cfg=job" if word == "--cfg" and following != "job" else word for word, following in words]
+    )
     launch = Launch.from_environment()
     log_to_console(leads_node=launch.local_rank == 0)
     keep_for_the_file()

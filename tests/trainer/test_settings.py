@@ -9,6 +9,7 @@ import torch
 from easgd.cli.settings import CONFIGS, load
 from easgd.util.errors import UsageError
 from support import runs
+from support.processes import command
 from support.settings import quick_load
 
 
@@ -69,6 +70,13 @@ def test_a_setting_that_does_not_suit_the_job_is_one_line_before_any_training(tm
     for output in runs.fail(tmp_path / "run", override):
         assert message in output and len(output.splitlines()) == 1
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("words", ["--cfg seed=7", "--cfg job seed=7", "seed=6 --cfg seed=5 seed=7", "seed=7 --cfg"])
+def test_the_flag_that_prints_the_settings_may_stand_anywhere(words):
+    printer = command("easgd.train", "+experiment=quadratic", *words.split())
+    assert printer.wait() == 0 and "seed: 7" in printer.output
 
 
 def test_a_value_is_converted_to_its_type_before_its_limits_are_checked():
