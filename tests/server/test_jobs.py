@@ -37,9 +37,7 @@ def times_trained(folders):
 @pytest.mark.parametrize("workers", [1, 3])
 def test_a_job_hosts_its_own_center(tmp_path, workers):
     folder = tmp_path / "run"
-    assert "python -m easgd.dashboard" in runs.train(
-        folder, HOSTED, workers=workers, faults=together(workers, 5), **SLOW
-    )
+    assert "easgd dashboard" in runs.train(folder, HOSTED, workers=workers, faults=together(workers, 5), **SLOW)
     assert_done(folder, epochs=4, workers=workers)
     assert times_trained([folder]) == 4
     assert all(runs.curves(folder, f"worker-{rank}")["worker/loss"] for rank in range(workers))

@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from easgd.reporting.summary import Summary
 from support import runs
 from support.forks import run_python
 from support.processes import Child
@@ -32,7 +33,7 @@ def test_the_folder_and_the_summary(unbroken):
 def test_plain_lines_and_a_closing_summary_that_says_what_to_run(unbroken):
     output = (unbroken.parent / "output").read_text()
     assert "samples/s" in output and "left" in output and "\r" not in output
-    assert f"python -m easgd.dashboard {unbroken}" in output
+    assert f"easgd dashboard {unbroken}" in output
 
 
 def on_a_terminal(folder):
@@ -134,3 +135,10 @@ def test_a_worker_that_turns_nan_is_named_and_the_run_goes_on(tmp_path):
     output = runs.train(tmp_path / "run", faults=[[1, 7, "nan"]])
     assert "rank 1 turned non-finite" in output
     assert runs.summary(tmp_path / "run")["metrics"]["test"]["accuracy"] > 0.8
+
+
+def test_a_summary_names_a_best_center_only_if_one_was_evaluated():
+    summary = Summary("completed", workers=1, steps=8, resumed_from_step=0, samples=8, seconds=1, bytes_sent=0)
+    assert "best" not in summary.describe(None)
+    summary.metrics = {"val": {"loss": 1.0}}
+    assert "The best center is from step" in summary.describe(None)

@@ -61,13 +61,14 @@ class Summary:
             lines.append(gains.describe(self.throughput_over_fastest, self.step_length))
         if self.succeeded:
             metrics = {split: figures for split, figures in self.metrics.items() if figures}
-            lines.append(f"The best center is from step {self.best_step:,}{':' if metrics else '.'}")
+            if "val" in metrics:
+                lines.append(f"The best center is from step {self.best_step:,}:")
             lines += [f"  {split:<5} {format_metrics(figures)}" for split, figures in metrics.items()]
         if folder and self.succeeded:
             lines.append(f"The model is in {folder / 'model'}. To see the curves:")
-            lines.append(f"  python -m easgd.dashboard {shlex.quote(str(folder))}")
+            lines.append(f"  easgd dashboard {shlex.quote(str(folder))}")
             if (folder / "model" / "labels.json").exists():
-                lines.append(f"To classify more:\n  python -m easgd.predict {shlex.quote(str(folder))} FILE")
+                lines.append(f"To classify more:\n  easgd predict {shlex.quote(str(folder))} FILE")
         elif folder:
             lines.append(f"Run the same command again to resume from {folder}.")
         return "\n".join(lines)
