@@ -58,8 +58,7 @@ def write(path, records, encoding="utf-8"):
 
 def load(data, chat_template=template(), length=1024, **options):  # noqa: B008
     path = write(scratch_folder() / "rows.jsonl", data) if isinstance(data, list) else data
-    files = ExampleFiles(**{"train": str(path), "as_chat": None, "legacy_chats": False} | options)
-    return finetuning.prepare(files, chat_format(chat_template), length)
+    return finetuning.prepare(ExampleFiles(train=str(path), **options), chat_format(chat_template), length)
 
 
 def rows_of(examples, split):
@@ -143,9 +142,10 @@ def test_a_completion_that_continues_its_prompt_is_joined_to_it():
     joined = load(records)
     assert joined.example == "<s>def f():\n⟦    pass\n</s>⟧" and not joined.is_chat and "as_chat" in joined.notes[0]
     assert load(records, as_chat=True).example == "<s>u:def f():<e>a:⟦    pass<e>⟧"
+    assert load(records, legacy_chats=True).example == "<s>u:def f():<e>a:⟦pass<e>⟧"
     assert load([{"prompt": "1+1=", "completion": "2"}], as_chat=False).example == "<s>1+1=⟦2</s>⟧"
     rendered = write(scratch_folder() / "rows.jsonl", [{"prompt": "<s>user\nq</s>\n", "completion": "b</s>"}])
-    options = ExampleFiles(train=str(rendered), as_chat=None, legacy_chats=False)
+    options = ExampleFiles(train=str(rendered))
     for chats in (chat_format(None), ChatFormat(hub.tokenizer())):  # the second adds no <s> of its own
         assert finetuning.prepare(options, chats, 99).example == "<s>user\nq</s>\n⟦b</s>⟧"
 
@@ -307,7 +307,7 @@ def test_a_long_text_is_learned_whole_and_its_end_is_held_out(tmp_path, monkeypa
 def test_a_run_of_the_second_release_keeps_its_fingerprint_and_its_rows():
     """35619a0 gave these figures. It dropped the column and the weight, and trimmed the texts."""
     records = [{"system": "y", "messages": chat(f" q{n}", "b" * n + "b\n", weight=0.5)} for n in range(60)]
-    examples = load(records, hub.TEMPLATE, length=40, as_chat=True, legacy_chats=True)
+    examples = load(records, hub.TEMPLATE, length=40, legacy_chats=True)
     assert (examples.fingerprint, [sum(map(sum, rows_of(examples, s))) for s in ("train", "val", "test")]) == (
         "8ca9557f51f0bcf3",
         [-42140, -2762, -2568],

@@ -106,6 +106,15 @@ def chosen(*overrides):
     return RunSettings(overrides, OWN).on_this_node()[0]
 
 
+def test_a_users_own_lora_experiment_reads_chats_the_old_way_only_in_a_run_that_began_so(node):
+    command = "+task._target_=easgd.tasks.lora.LoRA"
+    assert not chosen(command).data["legacy_chats"]
+    pin = pins.read_pins(1)[command]
+    (node / pin["folder"]).mkdir()
+    (node / pin["folder"] / "config.yaml").write_text(yaml.safe_dump({"easgd": {}} | pin["settings"]))
+    assert chosen(command).kept_defaults["data.legacy_chats"]
+
+
 @pytest.mark.parametrize("defaults_changed", [False, True])
 def test_a_run_ends_where_its_own_release_would_have(node, request, defaults_changed):
     output = finish(request.getfixturevalue("later") if defaults_changed else None, [node, node], ALLREDUCE)

@@ -74,7 +74,9 @@ def load(
     for section in ("model", "data"):
         values = getattr(config, section)
         if section in signature.parameters and is_dataclass(types.get(section)):
-            arguments[section] = _checked(types[section], values, f"{section}.")
+            earlier = _earlier_defaults(generation).get(target, {})
+            defaults = {key.split(".")[1]: value for key, value in earlier.items() if key.startswith(f"{section}.")}
+            arguments[section] = _checked(types[section], defaults | values, f"{section}.")
             setattr(config, section, asdict(arguments[section]))
         elif section in signature.parameters:
             arguments[section] = values
@@ -87,6 +89,14 @@ def load(
     return config, partial(task_class, **arguments)
 
 
+def _earlier_defaults(generation: int) -> dict[str, dict[str, Any]]:
+    """By file or task, the values of that generation that have changed since."""
+    earlier: dict[str, dict[str, Any]] = {}
+    for release in reversed(EARLIER_DEFAULTS[generation:]):
+        earlier |= {name: earlier.get(name, {}) | values for name, values in release.items()}
+    return earlier
+
+
 @contextmanager
 def _configs_of(generation: int, config_dir: Path | None) -> Iterator[Path]:
     """Earlier defaults go into a copy of the files, so that experiments and the command override them as ever."""
@@ -96,7 +106,9 @@ def _configs_of(generation: int, config_dir: Path | None) -> Iterator[Path]:
         return
     with TemporaryDirectory() as folder:
         copy = Path(shutil.copytree(CONFIGS, Path(folder, "configs"), copy_function=shutil.copyfile))
-        for name, values in (item for release in reversed(EARLIER_DEFAULTS[generation:]) for item in release.items()):
+        for name, values in _earlier_defaults(generation).items():
+            if not name.endswith(".yaml"):
+                continue
             tree, header = (
                 OmegaConf.load(copy / name),
                 "# @package _global_\n" * name.startswith(("experiment/", "size/")),

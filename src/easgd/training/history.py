@@ -6,8 +6,8 @@
 - A changed default in `configs/` goes into `EARLIER_DEFAULTS`. So does that of a new key, if it changes results.
 - A new experiment's files go into `ADDED_CONFIGS`.
 
-After either of the last two, run `python tests/support/pins.py`, which pins the new defaults. The defaults in a task's
-dataclass cannot be recorded, and must never change; change the experiment's file instead.
+After either of the last two, run `python tests/support/pins.py`, which pins the new defaults. A default in a task's
+dataclass, which a user's own experiment gets, is recorded under the task's `_target_` in place of a file's name.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ ADDED_KEYS: dict[str, dict[str, Any]] = {
         "train.steps": None,
         "train.tokens": None,
     },
-    "easgd.tasks.lora.LoRA": {"data.as_chat": True, "data.legacy_chats": True},
+    "easgd.tasks.lora.LoRA": {"data.as_chat": None, "data.legacy_chats": True},
 }
 
 # Files in configs/ that the first release lacked. Hydra prefers them to a user's own of the same name, which must win.
@@ -36,5 +36,5 @@ EARLIER_DEFAULTS: list[dict[str, dict[str, Any]]] = [
     {f"experiment/{name}.yaml": {"easgd.rule": "delayed"} for name in ("cifar", "lm")}
     | {"experiment/gpt.yaml": {"easgd.rule": "delayed", "easgd.wire": "int8", "easgd.tau": 8}},
     {"config.yaml": {"easgd.center_momentum": "${unless_streaming:0.0}"}}
-    | {"experiment/lora.yaml": {"data.as_chat": True, "data.legacy_chats": True}},
+    | {name: {"data.legacy_chats": True} for name in ("experiment/lora.yaml", "easgd.tasks.lora.LoRA")},
 ]

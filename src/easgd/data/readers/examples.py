@@ -35,7 +35,7 @@ Record = dict[str | None, Any]
 
 @dataclass
 class ExampleFiles(TableFormat):
-    """`configs/experiment/lora.yaml` explains each field. The last two defaults here are release 0.1's behaviour."""
+    """`configs/experiment/lora.yaml` explains each field."""
 
     train: str | None = None
     val: str | None = None
@@ -43,8 +43,8 @@ class ExampleFiles(TableFormat):
     text_column: Any = None
     prompt_column: str | None = None
     completion_column: str | None = None
-    as_chat: bool | None = True
-    legacy_chats: bool = True
+    as_chat: bool | None = None
+    legacy_chats: bool = False
 
 
 @dataclass
@@ -158,7 +158,8 @@ class _Columns:
 
         Without it they are a question and its answer, whose words would run together.
         """
-        if plain(f"{self.prompt} {self.completion}") != "prompt completion" or self.find("system"):
+        is_trl = plain(f"{self.prompt} {self.completion}") == "prompt completion" and not self.find("system")
+        if self._options.legacy_chats or not is_trl:
             return False
         table = self._table
         top = list(islice(table.rows, 100))
