@@ -106,6 +106,13 @@ FORMS = {
     ),
     "a weight": ({"messages": chat("q", "b", weight=0) + chat("r", "c")}, "<s>u:q<e>a:b<e>u:r<e>a:⟦c<e>⟧"),
     "parts": ({"messages": chat([{"type": "text", "text": "q"}, "r"], "b")}, "<s>u:qr<e>a:⟦b<e>⟧"),
+    "a system column in parts": ({"system": [{"text": "y"}], "messages": chat("q", "b")}, "<s>s:y<e>u:q<e>a:⟦b<e>⟧"),
+    "Gemini's parts": (
+        {"messages": [{"role": role, "parts": [{"text": role[0]}]} for role in ("user", "model")]},
+        "<s>u:u<e>a:⟦m<e>⟧",
+    ),
+    "repeated ends": ({"messages": chat("q<e>", "b<e>\n</s>")}, "<s>u:q<e>a:⟦b<e>⟧"),
+    "a text's own end": ({"text": "q</s>\n"}, "⟦<s>q</s>\n⟧"),
     "variables": ({"messages": chat("q", "b"), "chat_template_kwargs": {"style": "!"}}, "<s>!u:q<e>a:⟦b<e>⟧"),
     "special tokens": ({"messages": chat("<s>q", "b</s>")}, "<s>u:q<e>a:⟦b<e>⟧"),
     "Alpaca": (
@@ -131,6 +138,11 @@ def test_each_form_is_learned_as_its_makers_define_it(name, marks):
     record, expected = FORMS[name]
     examples = load([record], template(marks=marks))
     assert (examples.example, examples.notes) == (expected, [])
+
+
+def test_reasoning_may_be_a_part():
+    record = {"messages": chat("q", [{"type": "thinking", "thinking": "why"}, {"type": "text", "text": "b"}])}
+    assert load([record], template("{{ m.reasoning_content }}|{{ m.content }}")).example.endswith("⟦why|b<e>⟧")
 
 
 def test_messages_are_known_under_any_name():
@@ -205,6 +217,8 @@ def test_a_template_that_takes_arguments_as_text_gets_json():
     [
         ({"messages": chat("q", "b"), "rejected": chat("q", "c")}, "'rejected', which is not used"),
         ({"prompt": "q", "completion": "b", "label": False}, "'label', which is not used"),
+        ({"messages": chat("q", [{"text": "b", "train": False}])}, "'content.train' of a message"),
+        ({"input_ids": [1, 2]}, "'input_ids' is a list or a record"),
         ({"text": "q", "score": 1}, "other columns are not used: score"),
         ({"messages": chat("q", "b", reasoning_content="why")}, "'reasoning_content' of a message, which the model"),
         ({"messages": chat("q", "b"), "tools": [{"name": "f"}]}, "'tools', which the model"),
@@ -226,7 +240,7 @@ def test_what_is_not_used_is_named(record, named):
         ({"messages": chat("q", "b", weight=0.5)}, "message 2 has the weight 0.5"),
         ({"messages": chat([{"type": "image_url", "image_url": "a.png"}], "b")}, "of type 'image_url'"),
         ({"messages": chat("q", "b", tool_calls=[{"name": "f", "arguments": "{"}])}, "arguments .* not JSON"),
-        ({"messages": chat("q", "b", tool_calls=[CALL])}, "no chat template that writes its tool_calls"),
+        ({"messages": chat("q", "b", tool_calls=[CALL])}, "chat template does not write tool_calls"),
     ],
 )
 def test_a_row_that_cannot_be_used_is_named_by_its_number(record, cause):
@@ -241,15 +255,25 @@ def test_preferences_alone_are_refused():
 
 
 def test_empty_rows_and_files_are_skipped_and_counted(tmp_path):
-    empty = [None, {}, {"messages": []}, {"messages": chat("q")}, {"messages": chat("q", " ")}]
+    empty = [None, {}, "", [], {"messages": []}, {"messages": chat("q")}, {"messages": chat("q", " ")}]
     write(tmp_path / "a.jsonl", [{"messages": chat("q", "b")}, *empty, {"messages": chat("q", "b", weight=0)}])
     for name, content in {"b.jsonl": b"", "c.jsonl": b"\n", "d.csv": b"messages\n", "e.txt": b""}.items():
         (tmp_path / name).write_bytes(content)
     examples = load(tmp_path)
     rows, files = examples.notes
-    assert len(examples.splits["train"]) == 1 and "has 6 row(s)" in rows and "row 2 of" in rows and "4 empty" in files
+    assert len(examples.splits["train"]) == 1 and "has 8 row(s)" in rows and "row 2 of" in rows and "4 empty" in files
     with pytest.raises(UsageError, match=r"has nothing to learn; .*1 empty file"):
         load(tmp_path / "b.jsonl")
+
+
+def test_a_folder_of_json_is_read_and_a_file_of_another_kind_in_it_is_named(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"messages": chat("q", "b")}]))
+    assert load(tmp_path).example == "<s>u:q<e>a:⟦b<e>⟧"
+    (tmp_path / "README.md").write_text("# Chats")
+    assert "look like JSON" in load(write(tmp_path / "b.txt", [{"messages": chat("q", "b")}])).notes[0]
+    (tmp_path / "b.txt").rename(tmp_path / "b.jsonl")
+    with pytest.raises(UsageError, match=r"README.md has texts, .*b.jsonl has chats"):
+        load(tmp_path)
 
 
 def test_an_answer_is_not_learned_without_its_end():

@@ -16,6 +16,8 @@ from easgd.cli.settings import load
 from easgd.data import corpus as corpus_module
 from easgd.data.corpus import TextData, read_corpus
 from easgd.data.labels import stratified_split
+from easgd.data.readers import structured
+from easgd.data.readers.source import Source
 from easgd.util.errors import UsageError
 from support.processes import scratch_folder
 
@@ -106,6 +108,16 @@ def test_any_text_survives_a_csv(texts, separator):
     assert rows_of(read(delimited([HEADER, *rows], delimiter=separator))) == rows
 
 
+@given(texts=st.lists(st.text('{}[],"\\ \né'), min_size=1, max_size=8), indent=st.sampled_from([None, 40]))
+def test_a_json_list_is_read_a_record_at_a_time(texts, indent):
+    (path := scratch_folder() / "a.json").write_text(json.dumps([{"a": [text]} for text in texts * 20], indent=indent))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(structured, "BLOCK_CHARACTERS", 7)
+        patch.setattr(structured, "MAX_UNSTREAMED_BYTES", 3000)
+        _, rows = structured.read_json(Source("data.train", str(path)), "utf-8", ())
+        assert [cells for _, cells in rows] == [[[text]] for text in texts * 20]
+
+
 @pytest.mark.parametrize(
     ("text", "encoding"), [("где моя новая карта", "cp1251"), ("新しいカードはどこですか", "cp932")]
 )
@@ -194,6 +206,9 @@ def test_columns_are_chosen_by_name_or_position():
         ("text,id,label\n,a,x\n,b,y\n", {}, "nothing in its text column"),
         ('"text","label"\n"a","x"\n"a 5" disk","y"\n', {}, "out of place in the row at line 3"),
         ("[{}, {}]", {"name": "a.json"}, "has no rows"),
+        ('[{"text": "a"},\n' + '{"text": "a"},\n' * 99 + '{"text" 1}]', {}, "not valid JSON at line 101"),
+        ('[{"text": "a"},\n{"text": "b"}', {}, "is cut short"),
+        ('[{"text": "a"}]\n[{"text": "b"}]', {}, "goes on after its list ends at line 1"),
         ("text\na b\nc d\n", {}, "has one column"),
         ('{"text": "a", "label": "x"}\n{"text": "b"\n', {}, "not valid JSON at line 2"),
         ("text,label\né,x\n".encode() + b"\xff,y\n", {}, "not utf-8 at line 3"),

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from easgd.data.readers.examples import ExampleFiles
 from easgd.tasks.lora import AdapterConfig, ExportedAdapter, LoRA
@@ -56,6 +57,18 @@ def test_any_adapter_is_sampled_up_to_the_token_that_ends_its_templates_turn(bas
 
     adapter._model.get_output_embeddings().register_forward_hook(say)
     assert adapter.sample("Well?", 6, 1.0, 0) == "yes"
+
+
+def test_a_continuation_keeps_the_space_before_its_first_word(base, tmp_path):
+    words = Tokenizer(models.WordLevel({"</s>": 1, "▁the": 2, "▁sky": 3}, "</s>"))
+    words.pre_tokenizer = pre_tokenizers.Metaspace()
+    words.decoder = decoders.Metaspace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    peft.get_peft_model(model, peft.LoraConfig()).save_pretrained(tmp_path)
+    adapter = ExportedAdapter(tmp_path)
+    adapter._model.generate = lambda **_: torch.tensor([[2, 3, 1]])
+    assert adapter.sample("the", 2, 1.0, 0) == "the sky"
 
 
 def test_adalora_is_refused_by_name(base, tmp_path):

@@ -117,12 +117,10 @@ class ChatFormat:
 
     def _fitted(self, message: Message, is_continuation: bool) -> Message:
         """Without special tokens that the file has written where the template writes them too."""
-        if is_continuation:  # it may be a chat that its maker has rendered, whose own tokens must stay
-            end = self.tokenizer.eos_token if message["role"] == "assistant" else ""
-            return message | {"content": message["content"].removesuffix(end)}
-        content = message["content"].removeprefix(self.tokenizer.bos_token or "")
-        if message["role"] == "assistant":
-            content = re.sub(rf"(?:{self._stop.pattern})\s*\Z", "", content)
+        if is_continuation and message["role"] == "user":
+            return message  # it may be a chat that its maker has rendered, whose own tokens must stay
+        ends = re.escape(self.tokenizer.eos_token) if is_continuation else self._stop.pattern
+        content = re.sub(rf"(?:(?:{ends})\s*)+\Z", "", message["content"].removeprefix(self.tokenizer.bos_token or ""))
         if "tool_calls" in message and self._takes_arguments_as_text:
             message = probes.with_arguments(message, partial(json.dumps, ensure_ascii=False))
         return message | {"content": content}

@@ -28,7 +28,7 @@ from easgd.util.files import write_json
 
 logger = logging.getLogger("easgd")
 
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT_ROWS = 1000
 
@@ -79,7 +79,7 @@ class _Tokeniser:
         self._data = data
         self._chats = chats
         self._length = length
-        self._kinds: set[str] = set()
+        self._kinds: dict[str, str] = {}  # each with the first file that has it
         self._question = ""
         # Of the examples and not of their tokens, since some templates write today's date. It is fed the JSON of
         # [split, examples] for each split, on which the fingerprints in released checkpoints depend.
@@ -124,12 +124,14 @@ class _Tokeniser:
             else:
                 # Texts lie end to end, in windows. The last are held out, since neighbours have too much in common.
                 for ids in self._text_ids(example):
+                    self._kinds.setdefault("text", file.name)
                     held += ids
                     while len(held) >= self._length:
                         yield 2**63 - (windows := windows + 1), held[: self._length]
                         del held[: self._length - 1]
             if "text" in self._kinds and len(self._kinds) > 1:
-                raise file.error("mixes plain texts with prompts or chats; all files must be of one kind")
+                kinds = ", ".join(f"{name} has {kind}s" for kind, name in self._kinds.items())
+                raise UsageError(f"{file.key} mixes plain texts with prompts or chats: {kinds}; choose with a pattern")
         if len(held) > 1:
             yield 2**63 - windows - 1, held
 
@@ -144,10 +146,9 @@ class _Tokeniser:
                 word = "a" if piece.startswith(" ") else ""
                 yield (ids := chats.encode(word + piece)[len(chats.encode(word)) :])
             elif piece.strip():
-                self._kinds.add("text")
                 yield (ids := chats.opened(chats.encode(piece)))
         self._digest.update(b'"')
-        if ids and ids[-1] != chats.tokenizer.eos_token_id:
+        if ids and not piece.rstrip().endswith(chats.tokenizer.eos_token):
             yield [chats.tokenizer.eos_token_id]
 
     def _chat_row(self, file: Source, number: int, chat: Chat) -> Iterator[tuple[int, Row]]:
@@ -157,7 +158,7 @@ class _Tokeniser:
         if not any(map(is_learned, chat.messages[first + 1 :])):
             file.count("row(s) with an empty prompt or no answer to learn, which are skipped", number)
             return
-        self._kinds.add("continuation" if chat.is_continuation else "chat")
+        self._kinds.setdefault("prompt" if chat.is_continuation else "chat", file.name)
         try:
             ids, answers, left_out = self._chats.tokenise(chat)
         except ChatError as error:

@@ -67,7 +67,7 @@ def left_out(render: Render, chat: Chat, text: str) -> Iterator[str]:
         for name in [name for name in message if name not in ("role", "content", *exempt) and message[name] != ""]:
             if is_same(messages=[*chat.messages[:place], _without(message, name), *chat.messages[place + 1 :]]):
                 if name == "tool_calls":
-                    raise ChatError("the model has no chat template that writes its tool_calls; choose another model")
+                    raise ChatError("the model's chat template does not write tool_calls; choose another model")
                 yield f"the field {name!r} of a message"
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -120,7 +121,7 @@ def _log_example(data: Examples) -> None:
     """A system prompt and tools can run for pages, so the console gets a short form, and the log file all of it."""
     short = "…" * bool(data.question_at) + data.example[data.question_at :]
     short = re.sub(r"([^⟦⟧]{200})[^⟦⟧]+([^⟦⟧]{200})", r"\1…\2", short)
-    logger.info("The first example, with the learned tokens in double brackets: %r", short)
+    logger.info("The first example (whole in the log file), with the learned tokens in double brackets: %r", short)
     logger.debug("The whole example:\n%s", data.example)
 
 
@@ -136,10 +137,11 @@ class ExportedAdapter:
         library = import_transformers()
         peft = import_extra("peft", "hf", "An adapter")
         config = peft.PeftConfig.from_pretrained(folder)
-        loaders = {"SEQ_2_SEQ_LM": peft.AutoPeftModelForSeq2SeqLM, "CAUSAL_LM": peft.AutoPeftModelForCausalLM}
-        if not (loader := loaders.get(config.task_type or "CAUSAL_LM")):
+        if config.task_type not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
             raise UsageError(f"{folder} holds an adapter for {config.task_type}, which generates no text")
         with loading(base := config.base_model_name_or_path):
+            is_seq2seq = library.AutoConfig.from_pretrained(base).is_encoder_decoder
+            loader = peft.AutoPeftModelForSeq2SeqLM if is_seq2seq else peft.AutoPeftModelForCausalLM
             has_own = (folder / "tokenizer_config.json").exists()
             tokenizer = library.AutoTokenizer.from_pretrained(folder if has_own else base)
             self._model = loader.from_pretrained(str(folder), dtype=torch.float32).eval()
@@ -174,5 +176,7 @@ class ExportedAdapter:
         )
         # An encoder-decoder gives back its start token in place of the prompt.
         new = drawn[0, 1 if is_seq2seq else len(ids) :][: max(0, length)].tolist()
-        added = str(chats.tokenizer.decode([token for token in new if token not in stops], skip_special_tokens=True))
+        # Behind the prompt, since some tokenizers drop the space with which a text begins.
+        decode = partial(chats.tokenizer.decode, skip_special_tokens=True)
+        added = str(decode(ids + [token for token in new if token not in stops])[len(decode(ids)) :])
         return added.strip() if self._is_chat or is_seq2seq else prompt + added

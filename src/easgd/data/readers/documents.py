@@ -36,13 +36,16 @@ def find_files(source: Source) -> list[Source]:
     elif source.path.is_dir():
         paths = _files_matching("**/*", source.path)
         known = [path for path in paths if path.suffix.lower() in FOLDER_SUFFIXES or _is_archived_data(path)]
+        known = known or [path for path in paths if path.suffix.lower() == ".json"]
         advice = f"a pattern such as '{source.path / '**' / '*.py'}' takes any file"
         if not known:
-            raise source.error(f"has no file that ends in {', '.join(FOLDER_SUFFIXES)}; {advice}")
+            raise source.error(f"has no file that ends in {', '.join(FOLDER_SUFFIXES)} or .json; {advice}")
         if others := sorted(set(paths) - set(known)):
             source.note(
                 f"has {len(others):,} file(s) of other kinds, such as {others[0]}, which are left out; {advice}"
             )
+        if {"README.md"} < {path.name for path in known}:
+            source.note("has a README.md, which is read as data; a pattern in place of the folder can leave it out")
         paths = known
     elif not source.path.exists() and re.search(r"[*?\[]", source.name):
         if not (paths := _files_matching(str(source.path), Path())):
@@ -100,6 +103,8 @@ def read_documents(
         with file.open(find_encoding(file, options.encoding)) as stream:
             if not (first := stream.read(PIECE_CHARACTERS)):
                 file.count(EMPTY_FILES)
+            if re.match(r'\s*(\[\s*)?\{\s*"', first):
+                file.count("file(s) that look like JSON, and are read as plain text unless their names end in .jsonl")
             yield _pieces(chain([first], iter(lambda: stream.read(PIECE_CHARACTERS), "")), cut)
         return
     try:
@@ -116,6 +121,8 @@ def read_documents(
     for number, cells in table.rows:
         if not (text := re.sub(r"\r\n?", "\n", as_text(cells[column]))):
             file.count(EMPTY_ROWS, number)
+        if isinstance(cells[column], list | dict):
+            file.count(f"row(s) whose {name!r} is a list or a record, which is learned as JSON text", number)
         yield _pieces((text[start : start + PIECE_CHARACTERS] for start in range(0, len(text), PIECE_CHARACTERS)), cut)
 
 

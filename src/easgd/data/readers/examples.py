@@ -23,6 +23,8 @@ from easgd.data.readers.table import NoRowsError, Table, TableFormat, open_table
 CHAT_NAMES = ("messages", "conversations", "conversation")
 PROMPT_NAMES = ("prompt", "instruction", "question", "input")
 COMPLETION_NAMES = ("completion", "response", "output", "answer")
+SYSTEM_NAMES = ("system", "system_prompt")
+TOOL_NAMES = ("tools", "functions")
 CONTEXT_NAMES = ("input", "context")
 """Beside an instruction, as in Alpaca's and Dolly's files."""
 # Some tokenizers join a line end to the mark before it, but none joins a space to the word before it.
@@ -124,10 +126,10 @@ class _Columns:
         context = read_messages(parts[0]) if len(parts) > 1 else []
         messages = [message | {"weight": 0} if message["role"] == "assistant" else message for message in context]
         messages += read_messages(parts[-1])
-        if messages and messages[0]["role"] != "system" and (system := self._take(record, "system", "system_prompt")):
-            messages.insert(0, {"role": "system", "content": clean(system)})
+        if messages and messages[0]["role"] != "system" and (system := self._take(record, *SYSTEM_NAMES)):
+            messages = read_messages([{"role": "system", "content": system}]) + messages
         variables = dict(parsed(self._take(record, "chat_template_kwargs") or {}, "its chat_template_kwargs", dict))
-        if tools := read_tools(self._take(record, "tools", "functions") or []):
+        if tools := read_tools(self._take(record, *TOOL_NAMES) or []):
             variables["tools"] = tools
         return Chat(messages, variables)
 
@@ -158,8 +160,8 @@ class _Columns:
 
         Without it they are a question and its answer, whose words would run together.
         """
-        is_trl = plain(f"{self.prompt} {self.completion}") == "prompt completion" and not self.find("system")
-        if self._options.legacy_chats or not is_trl:
+        is_trl = plain(f"{self.prompt} {self.completion}") == "prompt completion"
+        if self._options.legacy_chats or not is_trl or self.find(*SYSTEM_NAMES, *TOOL_NAMES):
             return False
         table = self._table
         top = list(islice(table.rows, 100))

@@ -18,6 +18,7 @@ ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
 }
 TEXT_PARTS = ("text", "input_text", "output_text")
+REASONING_PARTS = ("thinking", "reasoning")
 PARTS = (*TEXT_PARTS, "image", "image_url")
 
 
@@ -30,8 +31,7 @@ def read_messages(cell: Any) -> list[Message]:
     for place, record in enumerate(records, 1):
         if not isinstance(record, dict):
             raise ChatError(f"message {place} is not a record with a role and a content")
-    # Arrow gives each message the fields of all the others, as nulls.
-    filled = [{key: value for key, value in record.items() if value not in (None, [])} for record in records]
+    filled = list(map(_filled, records))
     renamed = import_extra("trl.data_utils", "hf", "A chat").maybe_convert_to_chatml({"messages": filled})
     return [_message(record, f"message {place}") for place, record in enumerate(renamed["messages"], 1)]
 
@@ -70,12 +70,13 @@ def _message(record: dict[str, Any], what: str) -> Message:
     role = str(record.pop("role", None)).strip().lower()
     if role not in ROLES:
         raise ChatError(f"{what} has the role {role!r}, and not system, user, assistant or tool")
-    content = record.pop("content", "")
+    content = record.pop(next(filter(record.__contains__, ("content", "parts", "text")), ""), "")
     if role == "function_call":  # ShareGPT writes a call as the message's text
         record["tool_calls"] = content
         content = ""
     if isinstance(content, list | dict) and (ROLES[role] != "tool" or _are_parts(content)):
-        content = "".join(_text_of(part, what) for part in (content if isinstance(content, list) else [content]))
+        content, fields = _joined(content if isinstance(content, list) else [content], what)
+        record |= fields
     if calls := record.pop("tool_calls", None) or record.pop("function_call", None):
         calls = parsed(calls, f"the tool_calls of {what}", list | dict)
         record["tool_calls"] = [_call(call, what) for call in (calls if isinstance(calls, list) else [calls])]
@@ -91,13 +92,27 @@ def _are_parts(content: Any) -> bool:
     return isinstance(content, list) and all(isinstance(p, dict) and p.get("type") in PARTS for p in content)
 
 
-def _text_of(part: Any, what: str) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type", "text") if isinstance(part, dict) else None
-    if kind not in TEXT_PARTS or not isinstance(part.get("text"), str):
-        raise ChatError(f"{what} has the part {as_text(part)[:60]} of type {kind!r}, and only text can be trained on")
-    return str(part["text"])
+def _joined(parts: list[Any], what: str) -> tuple[str, dict[str, Any]]:
+    """The parts' text, and all else that they hold as fields of the message, which a warning names if unused."""
+    content = ""
+    fields: dict[str, Any] = {}
+    for part in parts:
+        rest = _filled(part) if isinstance(part, dict) else {"text": part}
+        kind = str(rest.pop("type", "text"))
+        text = rest.pop("text" if "text" in rest else kind, None)
+        if kind not in (*TEXT_PARTS, *REASONING_PARTS) or not isinstance(text, str):
+            raise ChatError(f"{what} has the part {as_text(part)[:60]} of type {kind!r}, and only text can be learned")
+        if kind in TEXT_PARTS:
+            content += text
+        else:
+            fields["reasoning_content"] = fields.get("reasoning_content", "") + clean(text)
+        fields |= {f"content.{key}": value for key, value in rest.items()}
+    return content, fields
+
+
+def _filled(record: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each message and part the fields of all the others, as nulls."""
+    return {key: value for key, value in record.items() if value not in (None, [])}
 
 
 def _call(record: Any, what: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
+from itertools import count
 from typing import Any
 
 from easgd.data.readers.delimited import Row
@@ -16,10 +17,16 @@ from easgd.util.extras import import_extra
 Rows = tuple[list[str] | None, Iterator[Row]]
 MAX_UNSTREAMED_BYTES = 200e6
 MAX_COLUMNS = 10_000
+BLOCK_CHARACTERS = 2**16
+_DECODER = json.JSONDecoder(strict=False)
+_FILLED = re.compile(r"\S")
 
 
 def read_json(source: Source, encoding: str, expected_names: Collection[str]) -> Rows:
     """By content, since either kind is often saved under the other's name."""
+    with source.open(encoding) as file:
+        if re.match(r"\s*\[\s*\{", file.read(1000)):
+            return _from_records(source, lambda: _json_list(source, encoding))
     with source.open(encoding) as file:
         filled = (line for line in file if line.strip())
         first, is_one_line = next(filled, ""), next(filled, None) is None
@@ -45,6 +52,42 @@ def _json_lines(source: Source, encoding: str) -> Iterator[tuple[int, Any]]:
         for number, line in enumerate(file, 1):
             if line.strip():
                 yield number, _parse(source, line.rstrip().removeprefix("\ufeff"), number)
+
+
+def _json_list(source: Source, encoding: str) -> Iterator[tuple[int, Any]]:
+    """One record at a time, since Alpaca's and ShareGPT's files are a single list however large they are."""
+    with source.open(encoding) as file:
+        text = file.read(1000)
+        mark = text.index("[")  # the place of the bracket or comma before the next record
+        line = 1 + text.count("\n", 0, mark)
+        for number in count(1):
+            while not (end := _end_of_record(text, mark + 1)):
+                if len(text) > MAX_UNSTREAMED_BYTES or not (more := file.read(BLOCK_CHARACTERS + len(text) - mark)):
+                    _parse(source, text[mark + 1 :], line)  # this names a fault within the record, or after it
+                    raise source.error(f"is cut short: its list is not closed after row {number}")
+                text = text[mark:] + more
+                mark = 0
+            yield number, _parse(source, text[mark + 1 : end], line)
+            line += text.count("\n", mark, end)
+            mark = end
+            if text[mark] == "]":
+                if (text[mark + 1 :] + file.read(BLOCK_CHARACTERS)).strip():
+                    raise source.error(f"goes on after its list ends at line {line}; in JSON Lines, a line is a {{…}}")
+                return
+
+
+def _end_of_record(text: str, start: int) -> int | None:
+    """The place of the comma or bracket that follows it, if the text has all that."""
+    try:
+        _, end = _DECODER.raw_decode(text, _after_space(text, start))
+    except (ValueError, RecursionError):
+        return None
+    end = _after_space(text, end)
+    return end if text.startswith((",", "]"), end) else None
+
+
+def _after_space(text: str, start: int) -> int:
+    return found.start() if (found := _FILLED.search(text, start)) else len(text)
 
 
 def _parse(source: Source, text: str, first_line: int) -> Any:
@@ -93,7 +136,7 @@ def _from_records(source: Source, records: Callable[[], Iterable[tuple[int, Any]
     keys: dict[str, Any] = {}
     kind = None
     for number, record in records():
-        if record is None:
+        if record in (None, "", [], {}):
             continue
         kind = kind or type(record)
         if type(record) is not kind or kind not in (dict, list, str):
@@ -105,7 +148,7 @@ def _from_records(source: Source, records: Callable[[], Iterable[tuple[int, Any]
     if kind is dict:
         return list(keys), ((number, [(record or {}).get(key) for key in keys]) for number, record in records())
     if kind is str:
-        return ["text"], ((number, [text]) for number, text in records())
+        return ["text"], ((number, [text or ""]) for number, text in records())
     return None, ((number, cells or []) for number, cells in records())
 
 
