@@ -6,7 +6,6 @@ import hashlib
 import io
 import lzma
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -36,14 +35,6 @@ def unpacked(path: Path) -> Path:
 
 
 @dataclass
-class Tally:
-    """Remarks that many rows or files of one set may share. Each is given once, with a count and its first place."""
-
-    counts: Counter[str] = field(default_factory=Counter)
-    places: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass
 class Source:
     key: str
     """The setting or argument that named it."""
@@ -52,8 +43,8 @@ class Source:
     """How the command at hand spells an option."""
     notes: list[str] = field(default_factory=list)
     """Whatever was guessed or left out, for the user to see."""
-    tally: Tally = field(default_factory=Tally)
-    """The files of a folder or a pattern share it."""
+    tally: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """How often each remark applies, and where first. The files of a folder or a pattern share it."""
 
     @property
     def path(self) -> Path:
@@ -87,12 +78,11 @@ class Source:
 
     def count(self, remark: str, row: int | None = None) -> None:
         """`remark` is about this file or one of its rows, and follows a number, as in "3 empty row(s)"."""
-        self.tally.counts[remark] += 1
-        self.tally.places.setdefault(remark, f"row {row} of {self.name}" if row else self.name)
+        count, first = self.tally.get(remark, (0, f"row {row} of {self.name}" if row else self.name))
+        self.tally[remark] = count + 1, first
 
     def counted(self) -> list[str]:
-        counts = self.tally.counts.items()
-        return [f"{self.key} has {count:,} {remark} (first: {self.tally.places[remark]})" for remark, count in counts]
+        return [f"{self.key} has {count:,} {remark} (first: {first})" for remark, (count, first) in self.tally.items()]
 
     def require_size(self, limit: float, advice: str = "") -> None:
         try:
