@@ -214,7 +214,7 @@ def test_columns_are_chosen_by_name_or_position():
         ("text,label\né,x\n".encode() + b"\xff,y\n", {}, "not utf-8 at line 3"),
         (("text,label\né,x\n" + "a,x\n" * 20_000).encode() + b"\xff,y\n", {}, "not utf-8 at line 20003"),
         ("text,label\nмоя карта,x\n".encode("cp1251"), {"encoding": "utf-8"}, "line 2; .* data.encoding=NAME"),
-        (("text,label\na café,x\nb\0,y\n" + "a,x\n" * 20).encode(), {}, "has a zero byte at line 3"),
+        (("text,label\na café,x\nb\0,y\n" + "a,x\n" * 20).encode("cp1252"), {}, "has a zero byte at line 3"),
         (xlsx([HEADER, *ROWS])[:900], {}, "not a readable xlsx"),
         (parquet(RECORDS)[:-20], {}, "damaged Parquet"),
         (b"\xd0\xcf\x11\xe0", {}, "old or encrypted Excel"),
