@@ -84,10 +84,13 @@ def test_the_centers_mean_and_variance_are_those_of_theory():
 def test_the_stability_bound_on_the_rate_is_tight_for_one_worker(margin, stable):
     x = torch.ones(1, dtype=torch.float64, requires_grad=True)
     optimizer = easgd.EASGD([x], lr=margin * (2 - 2 * 0.9 / (2 - 0.9)), tau=1)
-    for _ in range(3000):
+    sizes = []
+    for _ in range(300):
         x.grad = x.detach().clone()
         optimizer.step()
-    assert abs(x.item()) < 1e-3 if stable else abs(x.item()) > 10
+        sizes.append(abs(x.item()))
+    growth = sizes[-1] / sizes[-201]  # by then only the slowest mode is left
+    assert growth < 0.5 if stable else growth > 2
 
 
 def train_mlp(rank, blocking):

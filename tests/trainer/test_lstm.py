@@ -101,11 +101,11 @@ def test_a_sparse_embedding_trains_with_momentum_sgd(tmp_path):
 @pytest.mark.e2e
 @pytest.mark.parametrize(
     ("workers", "settings"),
-    # One run has the shipped model. The others have a smaller one, to save time.
+    # A smaller model saves time, and ends just above the mark. So only the runs that repeat exactly have it.
     [
         (1, [*SMALL, "train.epochs=4"]),
-        (2, ["easgd.fragments=4", "train.epochs=6"]),
-        (2, [*SMALL, "easgd.fragments=4", "exchange=server", "train.epochs=6"]),
+        (2, [*SMALL, "easgd.fragments=4", "train.epochs=6"]),
+        (2, ["easgd.fragments=4", "exchange=server", "train.epochs=6"]),
     ],
     ids=["bare", "allreduce", "server"],
 )

@@ -12,6 +12,17 @@ from support.processes import TESTS, Program, free_port
 
 pytestmark = pytest.mark.e2e
 
+# At full speed, it would take a whole core for as long as the test waits for other processes to start.
+PACED_TASK = """
+import time
+from easgd.tasks.quadratic import Quadratic
+
+class Paced(Quadratic):
+    def loss(self, model, batch):
+        time.sleep(0.05)
+        return super().loss(model, batch)
+"""
+
 
 def test_across_namespaces_with_a_link_cut_and_a_host_killed(tmp_path):
     if os.geteuid() or subprocess.run(["unshare", "--net", "true"], capture_output=True, timeout=30).returncode:
@@ -23,7 +34,8 @@ def test_across_namespaces_with_a_link_cut_and_a_host_killed(tmp_path):
 
 def test_the_trainer_outlasts_a_cut_tunnel_and_crashes_takes_an_added_host_and_resumes(rig):
     rig.host("attic")
-    command = ["-m", "easgd.train", "+experiment=quadratic", "train.epochs=1000000"]
+    (rig.project / "paced.py").write_text(PACED_TASK)
+    command = ["-m", "easgd.train", "+experiment=quadratic", "task._target_=paced.Paced", "train.epochs=1000000"]
     launcher = rig.launch("attic", *command)
     rig.wait_for(launcher, "attic: joined the job")
 
