@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.quality.ablations import ABLATIONS, WHOLE
 from benchmarks.quality.jobs import Job
 from benchmarks.simulator.replica import task_of
 from easgd.cli.settings import load
@@ -73,7 +74,7 @@ METHODS = {
     "ours": "easgd, streaming",
 }
 PEERS = ("limit", "ddp", "postlocal", "torchft", "paced", "streaming-diloco")
-EASGD = ("paper", "allreduce", "ours")
+EASGD = ("paper", "allreduce", "ours", WHOLE, *ABLATIONS)
 
 
 @dataclass(frozen=True)
@@ -122,8 +123,15 @@ SIMULATED = [
 COMPARED = [
     *(Row("muon", name, method, method == "limit") for name in ("uneven", "equal", "eight") for method in PEERS),
     Row("muon", "uneven", "paper"),
+    Row("adamw", "uneven", "limit", is_simulated=True),
 ]
-ROWS = [*TIMED, *SIMULATED, *COMPARED]
+ABLATED = [
+    Row(job, scenario, method, is_simulated=True, seeds=SEEDS[:1])
+    for name, ablation in ABLATIONS.items()
+    for job, scenario in ablation.rows
+    for method in (WHOLE, name)
+]
+ROWS = list(dict.fromkeys([*TIMED, *SIMULATED, *COMPARED, *ABLATED]))
 
 
 def lengths_alone(job: str) -> dict[float, tuple[int, ...]]:

@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmarks.quality import plan
+from benchmarks.quality.ablations import ABLATIONS, WHOLE
 from benchmarks.quality.jobs import Job, jobs
 from benchmarks.quality.plan import METHODS, SCENARIOS, STEP_SECONDS, Row, Settings
 
@@ -70,6 +71,17 @@ def _rows(tuned: dict[str, Any], runs: Runs, rows: list[Row]) -> list[str]:
     return _table(titles, lines)
 
 
+def _ablations(runs: Runs) -> list[str]:
+    lines = []
+    for name, ablation in ABLATIONS.items():
+        for job, scenario in ablation.rows:
+            found = [runs_of(runs, Row(job, scenario, method)) for method in (WHOLE, name)]
+            if all(found) and (curve := curve_of(runs, job)):
+                speedups = [f"{length_to_reach(run['loss'], curve):.2f}" for run, *_ in found]
+                lines.append([ablation.title, JOBS[job].title, SCENARIOS[scenario].title, *speedups])
+    return _table(["Part", "Job", "Speeds", "Speed-up with it", "Without it"], lines)
+
+
 def _curves(runs: Runs) -> list[str]:
     rows = []
     for name in dict.fromkeys(row.job for row in plan.ROWS):
@@ -108,6 +120,7 @@ def write(tuned: dict[str, Any], runs: Runs, folder: Path) -> None:
     lines += ["## With real processes", "", *_rows(tuned, runs, plan.TIMED)]
     lines += ["## In simulation", "", *_rows(tuned, runs, plan.SIMULATED)]
     lines += ["## Other methods", "", *_rows(tuned, runs, plan.COMPARED)]
+    lines += ["## What each part of the rule buys, in simulation", "", *_ablations(runs)]
     lines += ["## One machine", "", *_curves(runs)]
     (folder / "quality.md").write_text("\n".join(lines), "utf-8")
     _plot(runs, folder / "quality.png")

@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from benchmarks.quality import ablations
 from benchmarks.quality.diloco import OuterStep
-from benchmarks.quality.plan import STEP_SECONDS, Job, Scenario, Settings, Trainee, easgd_worker
+from benchmarks.quality.plan import EASGD, STEP_SECONDS, Job, Scenario, Settings, Trainee, easgd_worker
 from benchmarks.quality.rounds import FRAGMENTS, Rounds, group_parameters, is_compressed, plan_rounds
 from benchmarks.simulator.network import Pipe, Route
 from benchmarks.simulator.world import World
@@ -24,9 +25,10 @@ def simulate(job: Job, scenario: Scenario, method: str, settings: Settings, seed
         return first.judge(
             [train_alone(first, round(job.time), sum(scenario.speeds) if method == "limit" else 1)], split
         )
-    if method in ("ours", "paper"):
+    if method in EASGD:
         start = partial(easgd_worker, job, scenario, method, settings, seed)
-        center, figures = _with_a_center(start, scenario, job.time, first.layout.size)
+        with ablations.applied(method):
+            center, figures = _with_a_center(start, scenario, job.time, first.layout.size)
         return first.judge([center], split) | figures
     rounds = plan_rounds(method, settings, scenario, job.time, first.layout.tensors)
     if method == "ddp":

@@ -41,9 +41,14 @@ def test_a_slow_link_is_kept_busy_with_a_short_queue(seconds, latency):
 def test_the_encoding_follows_a_link_that_changes():
     flow = FlowControl(8, None)
     drive(flow, 0.001, 0)
-    assert (flow.wire, flow.window) == ("float32", 8)
+    assert (flow.wire, flow.window) == ("float32", 5)
     drive(flow, 2, 0, start=3000)
     assert flow.wire == "int2" and flow.window <= 3
+
+
+def test_a_model_of_few_fragments_keeps_the_encoding_that_makes_its_period_shortest():
+    _, delay = drive(flow := FlowControl(3, None), 4, 1)
+    assert (flow.wire, flow.window) == ("int2", 2) and delay < 10
 
 
 @pytest.mark.parametrize(("cost", "expected"), [(0.1, OVERHEAD / 0.1), (50, 8 / MAX_RESTING_PERIOD)])

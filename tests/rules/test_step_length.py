@@ -78,10 +78,20 @@ def test_updates_that_swing_get_no_addition_and_the_user_is_told(caplog):
     assert caplog.text.count("so more machines add little") == 2
 
 
-def test_the_addition_is_small_beside_the_weights():
+def test_updates_that_are_large_beside_the_weights_get_little_addition():
+    def addition(start):
+        with World() as world:
+            together(world, *(walker(start=start, steps=48) for _ in range(3)))
+            return 1000 * (float(world.center.weights()[0]) - start) - 48
+
+    assert 0 < addition(start=0.0) < addition(start=10.0) / 10
+
+
+@pytest.mark.parametrize(("delay", "momentum", "alpha"), [(30, None, 1), (45, None, 0.5), (30, "auto", 0.5)])
+def test_a_late_pull_is_whole_under_an_adaptive_step_if_the_period_has_steps_left(delay, momentum, alpha):
     with World() as world:
-        together(world, *(walker(start=0.0) for _ in range(3)))
-        assert 1 < 1000 * float(world.center.weights()[0]) / 96 < 1.25
+        (optimizer,) = together(world, walker(steps=140, tau=45, delay=delay, center_momentum=momentum))
+        assert optimizer.stats().alpha == alpha
 
 
 @pytest.mark.parametrize("momentum", [None, 1.0])
@@ -167,6 +177,6 @@ def test_it_converges_at_every_curvature_even_while_the_gain_is_at_its_most(spee
     gauge = Gauge(torch.zeros(Gauge.size_for(1)))
     for _ in range(150):
         merge = merge_round(work, zeros, zeros, zeros + 1, None)
-        merge = lengthened(merge, work, zeros + 1, torch.ones(len(speeds), 1), gauge, limit=1e6)
+        merge = lengthened(merge, work, zeros + 1, torch.ones(len(speeds), 1), gauge, large=1e6)
         values += merge.move([values * ((1 - curvature) ** steps - 1) for steps in work], Part(values, average, 64), 1)
     assert merge.lengthening.gain == MAX_GAIN and values.abs().max() < 0.02

@@ -145,12 +145,13 @@ class StreamingStepper(DelayedStepper):
             self._flow.note_back(own.sent_at, 2 * self.state.step - own.sent_at)
         if collected is None:
             return None
-        if self._coupling.delay is None:
-            # If all fragments are always on their way, a full pull leaves no step in which a swing could die down.
-            has_rest = self._flow.window < len(self.context.fragments)
-            alpha = alpha_for(self._flow.delay, self._momentum if self._is_adaptive and has_rest else 0.0)
-        else:  # it must not depend on when a fragment happens to be back
-            alpha = alpha_for(self._coupling.delay)
+        # With a given delay, alpha must not depend on when a fragment happens to be back.
+        delay = self._flow.delay if self._coupling.delay is None else self._coupling.delay
+        if self.context.options.follows_link:
+            away = self._flow.window / len(self.context.fragments)
+        else:
+            away = delay / self.schedule.tau
+        alpha = alpha_for(delay, away, self._is_adaptive)
         alpha = alpha_after_absence(self._coupling.alpha or alpha, collected.absence)
         return collected._replace(rates=Rates(alpha, collected.rates.beta, collected.rates.workers))
 

@@ -34,8 +34,8 @@ def step_advice(step_length: float) -> str | None:
         return None
     return (
         f"The center's step is only {step_length:.1f} times the workers' mean update, so more machines add little. "
-        "The usual causes are a learning rate near the most that the model bears, helpers that are far slower than the "
-        "fastest machine, and a long period, which a faster link or fewer trainable weights would shorten."
+        "The usual causes are a high learning rate, machines that are far slower than the fastest one, and a long "
+        "period, which a faster link or fewer trainable weights would shorten."
     )
 
 

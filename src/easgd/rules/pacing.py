@@ -16,7 +16,7 @@ from typing import Literal
 
 from easgd.core.fragments import MAX_AUTO_FRAGMENTS
 from easgd.core.wire import Wire
-from easgd.rules.streaming import Worker
+from easgd.rules.streaming import MAX_AWAY, Worker
 from easgd.util.errors import UsageError
 
 logger = logging.getLogger("easgd")
@@ -33,6 +33,8 @@ QUIET_SECONDS = 5.0
 WIRES: tuple[Wire, ...] = ("int2", "int4", "int8", "float32")
 SHORT_QUEUE = 0.25
 LONG_QUEUE = 0.75
+QUICK_DELAY = 2
+"""In steps. If fragments take longer and fill the window, a finer encoding would lengthen the period."""
 MAX_HELD = 1.25
 """A worker with more fragments than this waiting for the others is ahead of them, and should send later."""
 MIN_SAMPLES = 3
@@ -178,6 +180,7 @@ class FlowControl:
     def __init__(self, fragments: int, wire: Wire | None) -> None:
         """With a `wire`, only the window is chosen."""
         self._fragments = fragments
+        self._max_window = max(1, int(MAX_AWAY * fragments))
         self._wires = (wire,) if wire else WIRES
         self._level = 0
         self.window = 1
@@ -239,9 +242,9 @@ class FlowControl:
             self._rest -= 1
         elif queue < SHORT_QUEUE and held < MAX_HELD / 2:
             self._backoff = max(MIN_BACKOFF, self._backoff - 1)
-            if self._was_full and self.window < self._fragments:
+            if self._was_full and self.window < self._max_window:
                 self.window += 1
-            else:
+            elif not self._was_full or on_link <= QUICK_DELAY:
                 self._level = min(self._level + 1, len(self._wires) - 1)
 
 

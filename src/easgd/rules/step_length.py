@@ -6,16 +6,19 @@ takes the mean at once, and pays out the rest of the sum over the next periods, 
 
 Worker i has sent the gap d_i and has the share w_i. A period lasts n steps:
 
-    g = sum_i w_i d_i                                      the mean
-    m = decay m + (1 - decay) sum_i (1 - w_i) d_i / n      what the mean leaves of the sum, per step
+    g = sum_i w_i d_i                                          the mean
+    m = decay m + (1 - decay) sum_i k_i (1 - w_i) d_i / n      what the mean leaves of the sum, per step
     c += g + gain n m,   in those coordinates in which m and g have the same sign
 
 One worker gets no addition. At a gain of 1, steady updates move the center as far as all of them laid end to end. The
-gain follows the cosine between the updates and earlier ones, which a `Gauge` measures.
+gain follows the cosine between the updates and earlier ones, which a `Gauge` measures. k_i is near 1, unless the update
+is large beside the weights. Early in pre-training such updates agree too, but a longer step spoils a transformer for
+good.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,22 +32,21 @@ SMOOTHING_STEPS = 80
 SUDDEN_FALL = 0.15
 """The smoothed cosine is never more than this above the latest one, so that an overshoot is answered at once."""
 
-BASE_GAIN = 0.4
-"""For a cosine between zero and `NOISE_COSINE`, where jobs at a high rate stay. A mean is less noisy than one update,
-and bears this much. More did harm in pre-training, and at a constant, high rate."""
-NOISE_COSINE = 0.15
-GAIN_ABOVE = 12.0
-LOSS_BELOW = 6.0
-"""How steeply the gain follows the cosine above that range, and below it."""
+BASE_GAIN = 0.3
+"""At a cosine of zero, where jobs at a high rate stay. A mean is less noisy than one update, and bears this much."""
+GAIN_PER_COSINE = 8.0
 MAX_GAIN = 2.0
 """It is above 1 because the addition comes late, and is left out wherever the signs differ."""
 
-HORIZON_STEPS = 40
+FIRST_HORIZON = 30
+HORIZON_PER_STEP = 0.2
+LAST_HORIZON = 100
+"""In steps, of the average m. A long one filters out more noise, but a short run would end before it was paid out."""
 PAYOUT = 1.5
 """A round pays out at most about this many mean updates, or many workers would overshoot where the loss is steep."""
-MAX_RELATIVE_SPEED = 0.003
-"""The addition per step, as a part of the weights' size. Early in pre-training the updates agree and are large, and a
-longer step then spoils a transformer for good."""
+LARGE_UPDATE = 0.025
+"""k_i is 1/2 for an update of this part of the weights' size, times the square root of its steps. An update that is
+mostly noise grows with that root, so the measure suits any period and any worker's speed."""
 
 
 class Gauge:
@@ -87,8 +89,7 @@ class Gauge:
 
     def gain(self) -> Tensor:
         """It is 1 until there are two windows to compare."""
-        above = GAIN_ABOVE * (self.cosine - NOISE_COSINE).clamp(min=0)
-        gain = (BASE_GAIN + above + LOSS_BELOW * self.cosine.clamp(max=0)).clamp(0, MAX_GAIN)
+        gain = (BASE_GAIN + GAIN_PER_COSINE * self.cosine).clamp(0, MAX_GAIN)
         return torch.where(self._closed > 1, gain, 1.0)
 
 
@@ -97,9 +98,19 @@ def sample_stride(size: int) -> int:
     return -(-size // SAMPLE_VALUES) | 1
 
 
-def speed_limit(trained: int, frozen: int) -> float:
+def large_update(trained: int, frozen: int) -> float:
     """By the counts of parameters. An adapter's weights are small and move fast, but are little of the model."""
-    return MAX_RELATIVE_SPEED * math.sqrt(1 + frozen / max(1, trained))
+    return LARGE_UPDATE * math.sqrt(1 + frozen / max(1, trained))
+
+
+class Team(NamedTuple):
+    """One number of each kind for each worker that trained in a round."""
+
+    shares: Tensor
+    """Its part of the work."""
+    weights: Tensor
+    """Its weight in the sum: 1, or less if its batches are smaller than the fastest worker's."""
+    steps: Tensor
 
 
 @dataclass(frozen=True)
@@ -108,29 +119,43 @@ class Lengthening:
 
     surplus: Tensor
     """For each of them, the 1 - w_i above."""
+    large: Tensor
+    """For each of them, the size of update at which k_i is 1/2, as a part of the weights' size."""
+    payouts: Tensor
+    """For each of them, the part of the addition that comes with its update."""
     gain: Tensor
     decay: Tensor
     reach: Tensor
-    """The length of n m for steady updates, as a multiple of their mean's."""
-    limit: float
+    """The length of n m for small, steady updates, as a multiple of their mean's."""
     gauge: Gauge
 
     @classmethod
-    def choose(
-        cls, surplus: Tensor, shares: Tensor, speeds: Tensor, steps: Tensor, limit: float, gauge: Gauge
-    ) -> "Lengthening":
-        """For a whole round. `speeds` are in steps, on any scale."""
+    def choose(cls, team: Team, lead: Tensor, age: Tensor, large: float, gauge: Gauge) -> "Lengthening":
+        """For a whole round, at that `age` of the run in steps. The part that is a `lead` gets no addition."""
         gain = gauge.gain()
+        surplus = (1 - lead) * (team.weights - team.shares).clamp(min=0)
         crowd = gain.clamp(min=BASE_GAIN) * surplus.sum()
-        decay = torch.maximum((-steps / HORIZON_STEPS).exp(), 1 - PAYOUT / (1 + crowd))
-        reach = surplus.dot(speeds) / shares.dot(speeds).clamp(min=torch.finfo(shares.dtype).tiny)
-        return cls(surplus, gain, decay, reach, limit, gauge)
+        horizon = (FIRST_HORIZON + HORIZON_PER_STEP * age).clamp(max=LAST_HORIZON)
+        steps = team.steps.clamp(min=1)
+        decay = torch.maximum((-steps.max() / horizon).exp(), 1 - PAYOUT / (1 + crowd))
+        reach = surplus.dot(steps) / team.shares.dot(steps).clamp(min=torch.finfo(steps.dtype).tiny)
+        # A slow worker's momentum is old, so the signs of its update are the last to show an overshoot.
+        payouts = functional.normalize(team.shares * (steps / steps.max()).square(), p=1, dim=0)
+        return cls(surplus, large * steps.sqrt(), payouts, gain, decay, reach, gauge)
 
-    def add_(self, move: Tensor, average: Tensor, center: Tensor, steps: Tensor) -> None:
-        """Adds to `move`, which covers that many `steps`, its part of m."""
+    def for_one(self, index: int, part: float) -> "Lengthening":
+        """For that `part` of one worker's update, where the others' come at other times."""
+        own = slice(index, index + 1)
+        return replace(self, surplus=self.surplus[own] * part, large=self.large[own], payouts=self.payouts[own] * part)
+
+    def kept(self, index: int, gap: Tensor, center_size: Tensor) -> Tensor:
+        """k_i. `center_size` is the sum of the magnitudes of the center's values there."""
+        bound = (self.large[index] * center_size).clamp(min=torch.finfo(center_size.dtype).tiny)
+        return 1 / (1 + (torch.linalg.vector_norm(gap, 1) / bound).square())
+
+    def add_(self, move: Tensor, average: Tensor, steps: Tensor, kept: Tensor) -> None:
+        """Adds to `move`, in a period of that many `steps`, its part of m. `kept` is a typical k_i, for the report."""
         addition = average * (average.sign() == move.sign())
-        size, whole, weights = (torch.linalg.vector_norm(values, 1) for values in (addition, average, center))
-        tiny = torch.finfo(size.dtype).tiny
-        gain = torch.minimum(self.gain, self.limit * weights / (size + tiny))
-        move.addcmul_(addition, gain * steps)
-        self.gauge.momentum.copy_(gain * self.reach * size / (whole + tiny))
+        move.addcmul_(addition, self.gain * steps * self.payouts.sum())
+        whole = torch.linalg.vector_norm(average, 1).clamp(min=torch.finfo(average.dtype).tiny)
+        self.gauge.momentum.copy_(self.gain * self.reach * kept * torch.linalg.vector_norm(addition, 1) / whole)

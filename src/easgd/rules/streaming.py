@@ -26,12 +26,14 @@ from torch import Tensor
 
 from easgd.rules.delayed import DEFAULT_ALPHA, DelayedCoupling
 from easgd.rules.elastic import Coupling, Rates
-from easgd.rules.step_length import Gauge, Lengthening, sample_stride, speed_limit
+from easgd.rules.step_length import Gauge, Lengthening, Team, large_update, sample_stride
 from easgd.util.errors import UsageError
 
 FULL_PULL_DELAY = 6
 HALF_PULL_DELAY = 30
 """Between these delays, in steps, alpha falls from 1 to the delayed rule's."""
+MAX_AWAY = 2 / 3
+"""The part of a period for which a fragment may be on its way, and still bear a full pull."""
 
 MOMENTUM_STEPS = 60
 """The horizon of the average m."""
@@ -93,14 +95,17 @@ class StreamingCoupling(DelayedCoupling):
     synchronous_rates = asynchronous_rates = rates
 
 
-def alpha_for(delay: float, lengthening: float = 0.0) -> float:
-    """While a pull is on its way, the worker's own steps undo some of the same gap. A late, full pull overshoots.
+def alpha_for(delay: float, away: float, is_adaptive: bool) -> float:
+    """A fragment is on its way for `delay` steps, which is the part `away` of a period.
 
-    That is not so while the updates keep their direction, which an adaptive step shows by `lengthening` itself. A
-    worker that then stayed behind the center would drag it back.
+    Meanwhile the worker's own steps undo some of the same gap, so a late, full pull overshoots. But what a weaker pull
+    leaves of the gap is in the next update, where it cancels an adaptive step's addition. That costs far more than the
+    overshoot, as long as the period has steps left in which the overshoot dies down.
     """
+    if is_adaptive and away <= MAX_AWAY:
+        return 1.0
     lateness = (delay - FULL_PULL_DELAY) / (HALF_PULL_DELAY - FULL_PULL_DELAY)
-    return 1 - (1 - DEFAULT_ALPHA) * min(1.0, max(0.0, lateness)) * max(0.0, 1 - lengthening)
+    return 1 - (1 - DEFAULT_ALPHA) * min(1.0, max(0.0, lateness))
 
 
 def alpha_after_absence(alpha: float, absence: float) -> float:
@@ -188,6 +193,8 @@ class Merge:
     decay: Tensor
     steps: Tensor
     """n, in the steps of the worker that takes the most."""
+    age: Tensor
+    """The most steps that any worker has taken in the run."""
     coverage: float = 1.0
     """Their part of a whole round. One worker's update does its share of the decay and of the momentum."""
     lengthening: Lengthening | None = None
@@ -204,9 +211,9 @@ class Merge:
         steps = steps.clamp(min=1)
         decay = (-steps / MOMENTUM_STEPS).exp()
         if given is not None:
-            return cls(shares, lead, decay.new_full((), given), decay, steps)
+            return cls(shares, lead, decay.new_full((), given), decay, steps, age)
         momentum = torch.minimum(MAX_MOMENTUM * (1 - shares.square().sum()), decay / (1 - decay))
-        return cls(shares, lead, momentum * (age / MOMENTUM_WARMUP - 1).clamp(0, 1), decay, steps)
+        return cls(shares, lead, momentum * (age / MOMENTUM_WARMUP - 1).clamp(0, 1), decay, steps, age)
 
     def move(self, gaps: Iterable[Tensor], part: Part, beta: float) -> Tensor:
         """What the center adds, times `beta`, from each worker's s_i - c. It updates m.
@@ -215,20 +222,23 @@ class Merge:
         Statistics are averaged and never extrapolated, since a variance that overshot could fall below zero.
         """
         lengthening = self.lengthening
-        center = part.center[: part.parameters]
         average = part.average[: part.parameters]
         decay = lengthening.decay if lengthening else self.decay
         average.mul_(1 - self.coverage * (1 - decay))
         rate = (1 - decay) / self.steps
         move = torch.zeros_like(part.average)
-        for index, (gap, share) in enumerate(zip(gaps, self.shares, strict=True)):
-            move.add_(gap * share)
-            if lengthening:
-                average.addcmul_(gap[: len(average)], rate * lengthening.surplus[index])
         learnt = move[: len(average)]
         if lengthening and len(average):
-            lengthening.add_(learnt, average, center, self.steps * self.coverage)
-        elif not lengthening:
+            center_size = torch.linalg.vector_norm(part.center[: len(average)], 1)
+            kept = []
+            for index, (gap, share) in enumerate(zip(gaps, self.shares, strict=True)):
+                move.add_(gap * share)
+                kept.append(lengthening.kept(index, gap[: len(average)], center_size))
+                average.addcmul_(gap[: len(average)], rate * kept[-1] * lengthening.surplus[index])
+            lengthening.add_(learnt, average, self.steps, torch.stack(kept).mean())
+        else:
+            for gap, share in zip(gaps, self.shares, strict=True):
+                move.add_(gap * share)
             average.add_(learnt * rate)
             learnt.add_(average * (self.momentum * self.steps * self.coverage))
         if beta > 1:
@@ -242,12 +252,12 @@ def merge_round(work: Tensor, lead_steps: Tensor, ages: Tensor, is_training: Ten
     return replace(merge, momentum=(work * is_training).any() * merge.momentum)
 
 
-def lengthened(merge: Merge, work: Tensor, is_training: Tensor, samples: Tensor, gauge: Gauge, limit: float) -> Merge:
+def lengthened(merge: Merge, work: Tensor, is_training: Tensor, samples: Tensor, gauge: Gauge, large: float) -> Merge:
     """A whole round's merge with an adaptive step. `samples` has a row of some values of each rank's gap."""
     shares = torch.as_tensor(merge.shares)
     gauge.observe((samples * shares[:, None]).sum(0), merge.steps, 1.0)
-    surplus = (1 - merge.lead) * (work >= 1) * (1 - _parts_of(work))
-    lengthening = Lengthening.choose(surplus, shares, work, merge.steps, limit, gauge)
+    team = Team(_parts_of(work), (work >= 1).to(work.dtype), work)
+    lengthening = Lengthening.choose(team, merge.lead, merge.age, large, gauge)
     is_going_on = (work * is_training).any()
     return replace(merge, lengthening=replace(lengthening, gain=is_going_on * lengthening.gain))
 
@@ -394,34 +404,25 @@ class Arrivals:
             self._average = gap.new_zeros(self._size)
         parameters = self._size if work.parameters is None else work.parameters
         part = Part(center, self._average[span], max(0, parameters - offset))
-        merge, team = self.weigh(worker, everyone, work, span, now)
+        merge, training = self.weigh(worker, everyone, work, span, now)
         if self.is_adaptive and work.momentum is None and part.parameters:
-            limit = speed_limit(parameters, work.frozen)
-            merge = self._lengthened(merge, worker, team, offset, gap[: part.parameters], limit)
+            gauge = self._observe(offset, gap[: part.parameters], merge)
+            large = large_update(parameters, work.frozen)
+            whole = Lengthening.choose(_team_of(training, worker, work), merge.lead, merge.age, large, gauge)
+            merge = replace(merge, lengthening=whole.for_one(training.index(worker), 1 - worker.history.absence))
         move = merge.move([gap], part, work.beta)
         # The last round asks for no momentum, and says nothing of the job's.
         if part.parameters and (work.momentum != 0 or offset not in self._momenta):
             self._momenta[offset] = float(merge.lengthening.gauge.momentum if merge.lengthening else merge.momentum)
         return move
 
-    def _lengthened(
-        self, merge: Merge, worker: Worker, team: Sequence[Worker], offset: int, gap: Tensor, limit: float
-    ) -> Merge:
-        """In the sum, steps on smaller batches than the fastest worker's count for that much less."""
+    def _observe(self, offset: int, gap: Tensor, merge: Merge) -> Gauge:
         sample = gap[:: sample_stride(len(gap))] * merge.coverage
         gauge = self._gauges.get(offset)
         if gauge is None or len(gauge.state) != Gauge.size_for(len(sample)):  # workers may differ in their fragments
             gauge = self._gauges[offset] = Gauge(gap.new_zeros(Gauge.size_for(len(sample))))
         gauge.observe(sample, merge.steps, merge.coverage)
-        batch = max(team, key=lambda other: other.speed).rows_per_step
-        trust = torch.tensor([other.history.trust() for other in team])
-        shares = _parts_of(trust * torch.tensor([_ratio(other.speed, worker.speed) for other in team]))
-        counts = trust * torch.tensor([min(1.0, other.rows_per_step / batch) for other in team])
-        surplus = (1 - merge.lead) * (counts - shares).clamp(min=0)
-        speeds = torch.tensor([_ratio(other.steps_per_second, worker.steps_per_second) for other in team])
-        whole = Lengthening.choose(surplus, shares, speeds, merge.steps, limit, gauge)
-        own = surplus[team.index(worker)] * (1 - worker.history.absence)
-        return replace(merge, lengthening=replace(whole, surplus=own[None]))
+        return gauge
 
     def weigh(
         self, worker: Worker, everyone: Sequence[Worker], work: Work, span: slice, now: float
@@ -464,6 +465,19 @@ class Arrivals:
         history.share = _claim(share, worker, everyone, span.start, since.time, now)
         history.absence = 1 - history.share / full if full else 0.0
         return replace(whole, shares=[history.share], coverage=history.share), training
+
+
+def _team_of(training: Sequence[Worker], worker: Worker, work: Work) -> Team:
+    """Judged by their speeds, for the span of time of that `worker`'s update."""
+    batch = max(training, key=lambda other: other.speed).rows_per_step
+    trust = torch.tensor([other.history.trust() for other in training])
+    return Team(
+        shares=_parts_of(trust * torch.tensor([_ratio(other.speed, worker.speed) for other in training])),
+        weights=trust * torch.tensor([min(1.0, other.rows_per_step / batch) for other in training]),
+        steps=torch.tensor(
+            [work.steps * _ratio(other.steps_per_second, worker.steps_per_second) for other in training]
+        ),
+    )
 
 
 def _claim(share: float, worker: Worker, everyone: Sequence[Worker], offset: int, since: float, now: float) -> float:

@@ -31,7 +31,7 @@ from easgd.exchange.collective.reducers import (
 )
 from easgd.exchange.state import GAUGE
 from easgd.rules.pacing import WIRES
-from easgd.rules.step_length import Gauge, speed_limit
+from easgd.rules.step_length import Gauge, large_update
 from easgd.util.clock import Timer
 from easgd.util.errors import ExchangeError
 
@@ -76,7 +76,7 @@ class StreamingAllReduce(AllReduceExchange):
             context.state.remainders[key] = gauge.copy_(saved[key]) if key in saved else gauge.zero_()
         elif fragment.own.stop <= layout.parameter_size:
             parameters = len(average)  # the padding bears on a block's encoding, and has always had momentum
-        return Shard(remainder, average, parameters, gauge, speed_limit(layout.parameter_size, layout.frozen_size))
+        return Shard(remainder, average, parameters, gauge, large_update(layout.parameter_size, layout.frozen_size))
 
     def _reducer(self, fragment: Fragment, wire: Wire) -> Reducer:
         center = self._center[fragment.kept]
