@@ -69,6 +69,27 @@ def test_a_job_goes_on_past_a_paused_worker_which_then_starts_from_the_center(wo
 
 
 @RULES
+def test_a_worker_whose_every_step_outlasts_the_absence_limit_is_reset_only_once(rule):
+    with Simulation(absence=3) as world:
+        slow = world.learner("slow", steps=1000, step_seconds=5, **rule)
+        fast = world.learner("fast", steps=1000, step_seconds=0.5, **rule)
+        world.until(lambda: len(slow.rows) == 12)
+        seen = world.worker("slow")
+        assert seen["resets"] == 1 and seen["exchanges"] >= 2
+        assert set(slow.rows[2:]).isdisjoint(fast.rows), "it keeps its rows"
+        slow.program.host.paused_until = world.clock.now() + 20
+        world.until(lambda: world.worker("slow")["resets"] == 2, seconds=30)
+
+
+def test_one_long_first_step_does_not_excuse_stale_weights():
+    with Simulation(absence=3) as world:
+        world.learner("compiling", step_seconds=2, faults={1: lambda _: world.clock.sleep(6)})
+        world.learner("other", step_seconds=0.5)
+        world.clock.sleep(15)
+        assert world.worker("compiling")["resets"] == 1
+
+
+@RULES
 @pytest.mark.parametrize("snapshot", ["kept", "gone"])
 def test_a_job_outlives_its_centers_crash(rule, snapshot, caplog):
     with Simulation(snapshot_seconds=1) as world:

@@ -25,7 +25,7 @@ class Limits:
     lost_after: float = 10.0
     """Seconds of silence after which a worker no longer counts, and its data is handed out again."""
     absence: float = 30.0
-    """Seconds without a step after which a worker restarts from the center, if that has moved."""
+    """Seconds without a step, beyond twice its usual step, after which a worker restarts from a center that moved."""
     max_workers: int = 256
     max_parameters: int = max(2_000_000_000, psutil.virtual_memory().total // 16)
     """On a large machine, as many as fit four times in float32."""
@@ -48,6 +48,8 @@ class Presence:
     """When it last trained or exchanged. This decides whether its weights are too old."""
     version_seen: int
     """The center's version at `step`."""
+    step_seconds: float = 0.0
+    """Its usual step, as known at `step`. So one long step, such as a first one that compiles, cannot excuse itself."""
     link_wait_began: float = 0.0
     link_wait_seen: float = 0.0
     """When its training last began to stand still for the link, and when that was last reported."""
@@ -192,17 +194,18 @@ class Members:
     def note_step(self, member: Member, version: int, now: float) -> str | None:
         """It trains or exchanges. Returns why it may not, if it has been away while the center moved on."""
         presence = member.presence
-        if (away := now - presence.step) >= self._limits.absence and version > presence.version_seen:
+        if (away := now - presence.step) >= self._absence_limit(member) and version > presence.version_seen:
             return f"it took no step for {away:.0f} s (--absence, or exchange.absence) while the center moved on"
         presence.step = now
         presence.version_seen = version
+        presence.step_seconds = 1 / member.steps_per_second if member.steps_per_second else 0.0
         return None
 
     def is_live(self, member: Member, now: float, patience: float = 1.0) -> bool:
         return (
             member.ended is None
             and now - member.presence.heard < self._limits.lost_after
-            and now - member.presence.pulse < patience * self._limits.absence
+            and now - member.presence.pulse < patience * self._absence_limit(member)
         )
 
     def is_gone(self, name: str, now: float, patience: float = 1.0) -> bool:
@@ -259,6 +262,10 @@ class Members:
             "resets": record.resets,
             "seconds_since_heard": round(now - member.presence.heard, 1),
         }
+
+    def _absence_limit(self, member: Member) -> float:
+        """A slow worker is not away while it takes a step, and its steps vary in length."""
+        return self._limits.absence + 2 * member.presence.step_seconds
 
     def _heard_within(self, seconds: float, now: float) -> list[Member]:
         return [member for member in self if member.ended is None and now - member.presence.heard < seconds]
