@@ -150,6 +150,11 @@ def test_a_guess_shows_its_reading_and_can_be_overruled():
     assert corpus.texts["train"] == ["moje nová karta nepøišla"] and not corpus.notes
 
 
+def test_western_names_are_not_taken_for_a_neighbouring_code_page():
+    names = ["Pavlodar oblysy", "lskie", "Benedikt", "Rivière du Rempart", "Kajanaland"]
+    assert read(delimited([HEADER, *([name, "a"] for name in names)]).encode("cp1252")).texts["train"] == names
+
+
 def test_valid_csv_that_may_have_swallowed_rows_is_pointed_out():
     assert "quoted cell from line 2" in read('text,label\n"open,a\nrow,b\n5",a\n' + "more,b\n" * 9).notes[0]
 
@@ -213,6 +218,7 @@ def test_columns_are_chosen_by_name_or_position():
         ('{"text": "a", "label": "x"}\n{"text": "b"\n', {}, "not valid JSON at line 2"),
         ("text,label\né,x\n".encode() + b"\xff,y\n", {}, "not utf-8 at line 3"),
         (("text,label\né,x\n" + "a,x\n" * 20_000).encode() + b"\xff,y\n", {}, "not utf-8 at line 20003"),
+        ("text,label\nTGA ヘッダーのメモリ,x\n".encode("euc_jp"), {}, "line 2; .* data.encoding=NAME"),
         ("text,label\nмоя карта,x\n".encode("cp1251"), {"encoding": "utf-8"}, "line 2; .* data.encoding=NAME"),
         (("text,label\na café,x\nb\0,y\n" + "a,x\n" * 20).encode("cp1252"), {}, "has a zero byte at line 3"),
         (xlsx([HEADER, *ROWS])[:900], {}, "not a readable xlsx"),

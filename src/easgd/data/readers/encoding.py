@@ -10,6 +10,10 @@ from easgd.data.readers.source import Source
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 # What spreadsheets write by default. Rarer encodings would only attract wrong guesses.
 CODE_PAGES = [*(f"cp{page}" for page in (*range(1250, 1257), 874, 932, 949, 950)), "gb18030", "euc_jp"]
+PRIORS = {"Windows-1252": 2.5}
+"""It is the commonest by far, and text with few accents suits its neighbours about as well."""
+MIN_CONFIDENCE = 0.003
+"""Below this, the text is like no language in any of them. Reading it as UTF-8 then fails, and names the line."""
 BLOCK = 2**16
 
 
@@ -42,8 +46,11 @@ def _detect(source: Source) -> str:
     # A code page would garble all of a UTF-8 file that has one damaged byte.
     marks = re.findall(r"[^\0-\x7f]", sample.decode(errors="replace"))
     candidates = UNICODE + (CODE_PAGES if 2 * marks.count("\ufffd") > len(marks) else [])
-    found = chardet.detect(sample, max_bytes=BLOCK, include_encodings=candidates, no_match_encoding="utf-8")
-    encoding = codecs.lookup(found["encoding"] or "utf-8").name
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, max_bytes=BLOCK, include_encodings=candidates, no_match_encoding="utf-8"
+    )
+    found = max(guesses, key=lambda guess: guess["confidence"] * PRIORS.get(guess["encoding"] or "", 1))
+    encoding = codecs.lookup((found["confidence"] >= MIN_CONFIDENCE and found["encoding"]) or "utf-8").name
     if encoding not in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
         parts = re.findall(r"(?s).{1,40}", sample.decode(encoding, "replace"))
         example = max(parts, key=lambda part: len(part.encode()) - len(part))
