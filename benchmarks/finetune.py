@@ -55,6 +55,7 @@ class FineTune:
 
 FINE_TUNES = {
     "encoder": FineTune("sentence-transformers/all-MiniLM-L6-v2", 5e-4, 8, 600, 1000, 0.2),
+    "encoder-high": FineTune("sentence-transformers/all-MiniLM-L6-v2", 3e-3, 8, 600, 1000, 0.2),
     "decoder": FineTune("distilbert/distilgpt2", 2e-4, 4, 300, 200, 0.6),
 }
 
@@ -62,6 +63,7 @@ FINE_TUNES = {
 def ingredients(name: str, data: Path) -> dict[str, Any]:
     """LoRA on Banking77. The encoder learns the topic with a new head, and the decoder learns to write it."""
     tune = FINE_TUNES[name]
+    is_encoder = name.startswith("encoder")
     tokenizer = AutoTokenizer.from_pretrained(tune.model)
     splits = []
     for split in ("train", "test"):
@@ -71,20 +73,20 @@ def ingredients(name: str, data: Path) -> dict[str, Any]:
     topics = sorted({row["category"] for row in splits[0]})
 
     def encode(row: dict[str, str]) -> dict[str, Any]:
-        if name == "encoder":
+        if is_encoder:
             return {"input_ids": tokenizer(row["text"])["input_ids"], "labels": topics.index(row["category"])}
         prompt = tokenizer(f"{row['text'].strip()}\nTopic:")["input_ids"]
         answer = tokenizer(f" {row['category'].replace('_', ' ')}{tokenizer.eos_token}")["input_ids"]
         return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
 
-    if name == "encoder":
+    if is_encoder:
         base = AutoModelForSequenceClassification.from_pretrained(tune.model, num_labels=len(topics))
         collator = DataCollatorWithPadding(tokenizer)
     else:
         tokenizer.pad_token = tokenizer.eos_token
         base = AutoModelForCausalLM.from_pretrained(tune.model)
         collator = DataCollatorForSeq2Seq(tokenizer)
-    task = "SEQ_CLS" if name == "encoder" else "CAUSAL_LM"
+    task = "SEQ_CLS" if is_encoder else "CAUSAL_LM"
     return {
         "model": get_peft_model(base, LoraConfig(task_type=task, r=8, lora_alpha=16, target_modules="all-linear")),
         "data_collator": collator,

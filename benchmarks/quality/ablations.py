@@ -26,7 +26,7 @@ ABLATIONS = {
         (("lora", "helpers"), ("full-best", "uneven")),
     ),
     "no-damping": Ablation(
-        "Less addition for large updates", "step_length.LARGE_UPDATE", math.inf, (("adamw", "uneven"),)
+        "No addition while the weights drift fast", "step_length.FAST_DRIFT", math.inf, (("adamw", "uneven"),)
     ),
     "no-hold": Ablation(
         "Holding a reply for the other workers' updates",
@@ -40,9 +40,9 @@ ABLATIONS = {
         0.0,
         (("full", "crawl"), ("muon", "crawl"), ("full-best", "slow")),
     ),
-    "no-settling": Ablation("A small share for a latecomer", "streaming.History.trust", lambda history: 1.0, _CHURN),
-    "no-slack": Ablation("A smaller share for a worker that stood still", "streaming.SLACK", 1e9, _CHURN),
-    "no-claim": Ablation("A smaller share for a late update", "streaming._claim", lambda share, *_: share, _CHURN),
+    "no-settling": Ablation("A small share for a latecomer", "arrivals.History.trust", lambda history: 1.0, _CHURN),
+    "no-slack": Ablation("A smaller share for a worker that stood still", "arrivals.SLACK", 1e9, _CHURN),
+    "no-claim": Ablation("A smaller share for a late update", "arrivals._claim", lambda share, *_: share, _CHURN),
 }
 
 

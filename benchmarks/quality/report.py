@@ -51,6 +51,11 @@ def _table(titles: list[str], rows: list[list[str]]) -> list[str]:
     return [f"| {' | '.join(cells)} |" for cells in (titles, ["---"] * len(titles), *rows)] + [""]
 
 
+def _speedup(loss: float, curve: Curve) -> str:
+    is_measured = min(curve.values()) <= loss <= max(curve.values())
+    return f"**{length_to_reach(loss, curve):.2f}**" + ("" if is_measured else ", extrapolated")
+
+
 def _rows(tuned: dict[str, Any], runs: Runs, rows: list[Row]) -> list[str]:
     lines = []
     for row in rows:
@@ -59,8 +64,7 @@ def _rows(tuned: dict[str, Any], runs: Runs, rows: list[Row]) -> list[str]:
             scenario = SCENARIOS[row.scenario]
             loss = statistics.fmean(run["loss"] for run in found)
             cells = [job.title, scenario.title, METHODS[row.method], f"{sum(scenario.speeds):g}"]
-            is_measured = min(curve.values()) <= loss <= max(curve.values())
-            cells.append(f"**{length_to_reach(loss, curve):.2f}**" + ("" if is_measured else ", extrapolated"))
+            cells.append(_speedup(loss, curve))
             cells.append(", ".join(f"{length_to_reach(run['loss'], curve):.2f}" for run in found))
             cells.append(f"{loss:.3f}")
             for figure in ("seconds", "period"):
@@ -77,7 +81,7 @@ def _ablations(runs: Runs) -> list[str]:
         for job, scenario in ablation.rows:
             found = [runs_of(runs, Row(job, scenario, method)) for method in (WHOLE, name)]
             if all(found) and (curve := curve_of(runs, job)):
-                speedups = [f"{length_to_reach(run['loss'], curve):.2f}" for run, *_ in found]
+                speedups = [_speedup(run["loss"], curve) for run, *_ in found]
                 lines.append([ablation.title, JOBS[job].title, SCENARIOS[scenario].title, *speedups])
     return _table(["Part", "Job", "Speeds", "Speed-up with it", "Without it"], lines)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import pytest
 
 from easgd.protocol import messages as m
+from easgd.rules.arrivals import Arrivals, ChunkEnd, History, Mark
 from easgd.rules.pacing import awaits_others
-from easgd.rules.streaming import Arrivals, ChunkEnd, History, Mark
 
 
 @dataclass(eq=False)

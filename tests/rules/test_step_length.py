@@ -78,13 +78,13 @@ def test_updates_that_swing_get_no_addition_and_the_user_is_told(caplog):
     assert caplog.text.count("so more machines add little") == 2
 
 
-def test_updates_that_are_large_beside_the_weights_get_little_addition():
-    def addition(start):
+def test_weights_that_drift_fast_get_little_addition():
+    def end(start, momentum=None):
         with World() as world:
-            together(world, *(walker(start=start, steps=48) for _ in range(3)))
-            return 1000 * (float(world.center.weights()[0]) - start) - 48
+            together(world, *(walker(start=start, steps=48, center_momentum=momentum) for _ in range(3)))
+            return float(world.center.weights()[0])
 
-    assert 0 < addition(start=0.0) < addition(start=10.0) / 10
+    assert 0 < end(0.0) - end(0.0, momentum=0) < (end(10.0) - end(10.0, momentum=0)) / 10
 
 
 @pytest.mark.parametrize(("delay", "momentum", "alpha"), [(30, None, 1), (45, None, 0.5), (30, "auto", 0.5)])
@@ -177,6 +177,16 @@ def test_it_converges_at_every_curvature_even_while_the_gain_is_at_its_most(spee
     gauge = Gauge(torch.zeros(Gauge.size_for(1)))
     for _ in range(150):
         merge = merge_round(work, zeros, zeros, zeros + 1, None)
-        merge = lengthened(merge, work, zeros + 1, torch.ones(len(speeds), 1), gauge, large=1e6)
+        merge = lengthened(merge, work, zeros + 1, torch.ones(len(speeds), 1), gauge, drift=1e6)
         values += merge.move([values * ((1 - curvature) ** steps - 1) for steps in work], Part(values, average, 64), 1)
-    assert merge.lengthening.gain == MAX_GAIN and values.abs().max() < 0.02
+    assert gauge.gain() == MAX_GAIN and values.abs().max() < 0.02
+
+
+def test_a_long_round_with_little_progress_gets_no_more_addition_than_its_size_bears_out():
+    values, average, zeros = torch.full((64,), 1e6), torch.zeros(64), torch.zeros(4)
+    gauge = Gauge(torch.zeros(Gauge.size_for(1)))
+    for steps, progress in [*[(20, 20)] * 40, (2000, 300)]:
+        merge = merge_round(zeros + steps, zeros, zeros + 1000, zeros + 1, None)
+        merge = lengthened(merge, zeros + steps, zeros + 1, torch.ones(4, 1), gauge, drift=1.0)
+        move = merge.move([torch.full((64,), float(progress))] * 4, Part(values, average, 64), 1)
+    assert float(move[0]) / 300 == pytest.approx(1 + MAX_GAIN * 3)

@@ -435,7 +435,7 @@ class Chunk(Reply, frozen=True, omit_defaults=True):
     held: Amount = 0.0
     share: Amount = 0.0
     absence: Amount = 0.0
-    """Of this worker's last update; see `rules.streaming.History`."""
+    """Of this worker's last update; see `rules.arrivals.History`."""
     momentum: Amount = 0.0
     """The length of the center's step, less 1."""
 

@@ -16,7 +16,8 @@ from typing import Literal
 
 from easgd.core.fragments import MAX_AUTO_FRAGMENTS
 from easgd.core.wire import Wire
-from easgd.rules.streaming import MAX_AWAY, Worker
+from easgd.rules.arrivals import Worker
+from easgd.rules.streaming import MAX_AWAY
 from easgd.util.errors import UsageError
 
 logger = logging.getLogger("easgd")

@@ -6,14 +6,13 @@ takes the mean at once, and pays out the rest of the sum over the next periods, 
 
 Worker i has sent the gap d_i and has the share w_i. A period lasts n steps:
 
-    g = sum_i w_i d_i                                          the mean
-    m = decay m + (1 - decay) sum_i k_i (1 - w_i) d_i / n      what the mean leaves of the sum, per step
+    g = sum_i w_i d_i                                      the mean
+    m = decay m + (1 - decay) sum_i (1 - w_i) d_i / n      what the mean leaves of the sum, per step
     c += g + gain n m,   in those coordinates in which m and g have the same sign
 
 One worker gets no addition. At a gain of 1, steady updates move the center as far as all of them laid end to end. The
-gain follows the cosine between the updates and earlier ones, which a `Gauge` measures. k_i is near 1, unless the update
-is large beside the weights. Early in pre-training such updates agree too, but a longer step spoils a transformer for
-good.
+gain rises with the cosine between the updates and earlier ones, which a `Gauge` measures. It falls to zero while the
+weights drift fast. Early in pre-training the updates agree too, but any addition then spoils a transformer for good.
 """
 
 import math
@@ -32,21 +31,23 @@ SMOOTHING_STEPS = 80
 SUDDEN_FALL = 0.15
 """The smoothed cosine is never more than this above the latest one, so that an overshoot is answered at once."""
 
-BASE_GAIN = 0.3
+BASE_GAIN = 0.5
 """At a cosine of zero, where jobs at a high rate stay. A mean is less noisy than one update, and bears this much."""
-GAIN_PER_COSINE = 8.0
+GAIN_PER_COSINE = 7.0
 MAX_GAIN = 2.0
 """It is above 1 because the addition comes late, and is left out wherever the signs differ."""
+MAX_ADDITION = 8.0
+"""In mean updates. With many workers, a longer step would swing before the gauge could shorten it."""
 
 FIRST_HORIZON = 30
 HORIZON_PER_STEP = 0.2
-LAST_HORIZON = 100
+LAST_HORIZON = 300
 """In steps, of the average m. A long one filters out more noise, but a short run would end before it was paid out."""
 PAYOUT = 1.5
 """A round pays out at most about this many mean updates, or many workers would overshoot where the loss is steep."""
-LARGE_UPDATE = 0.025
-"""k_i is 1/2 for an update of this part of the weights' size, times the square root of its steps. An update that is
-mostly noise grows with that root, so the measure suits any period and any worker's speed."""
+FAST_DRIFT = 0.0022
+"""The gain is halved where the weights drift steadily by this part of their size in each step. That drift is the
+geometric mean of g's and m's, because more workers make the addition longer but also less noisy."""
 
 
 class Gauge:
@@ -98,9 +99,9 @@ def sample_stride(size: int) -> int:
     return -(-size // SAMPLE_VALUES) | 1
 
 
-def large_update(trained: int, frozen: int) -> float:
+def fast_drift(trained: int, frozen: int) -> float:
     """By the counts of parameters. An adapter's weights are small and move fast, but are little of the model."""
-    return LARGE_UPDATE * math.sqrt(1 + frozen / max(1, trained))
+    return FAST_DRIFT * math.sqrt(1 + frozen / max(1, trained))
 
 
 class Team(NamedTuple):
@@ -119,43 +120,52 @@ class Lengthening:
 
     surplus: Tensor
     """For each of them, the 1 - w_i above."""
-    large: Tensor
-    """For each of them, the size of update at which k_i is 1/2, as a part of the weights' size."""
     payouts: Tensor
     """For each of them, the part of the addition that comes with its update."""
     gain: Tensor
     decay: Tensor
     reach: Tensor
-    """The length of n m for small, steady updates, as a multiple of their mean's."""
+    """The length of n m for steady updates, as a multiple of their mean's."""
+    fast_drift: float
     gauge: Gauge
 
     @classmethod
-    def choose(cls, team: Team, lead: Tensor, age: Tensor, large: float, gauge: Gauge) -> "Lengthening":
+    def choose(cls, team: Team, lead: Tensor, age: Tensor, fast_drift: float, gauge: Gauge) -> "Lengthening":
         """For a whole round, at that `age` of the run in steps. The part that is a `lead` gets no addition."""
-        gain = gauge.gain()
+        steps = team.steps.clamp(min=1)
         surplus = (1 - lead) * (team.weights - team.shares).clamp(min=0)
+        reach = _quotient(surplus.dot(steps), team.shares.dot(steps))
+        gain = torch.minimum(gauge.gain(), MAX_ADDITION / reach)
         crowd = gain.clamp(min=BASE_GAIN) * surplus.sum()
         horizon = (FIRST_HORIZON + HORIZON_PER_STEP * age).clamp(max=LAST_HORIZON)
-        steps = team.steps.clamp(min=1)
         decay = torch.maximum((-steps.max() / horizon).exp(), 1 - PAYOUT / (1 + crowd))
-        reach = surplus.dot(steps) / team.shares.dot(steps).clamp(min=torch.finfo(steps.dtype).tiny)
         # A slow worker's momentum is old, so the signs of its update are the last to show an overshoot.
         payouts = functional.normalize(team.shares * (steps / steps.max()).square(), p=1, dim=0)
-        return cls(surplus, large * steps.sqrt(), payouts, gain, decay, reach, gauge)
+        return cls(surplus, payouts, gain, decay, reach, fast_drift, gauge)
 
     def for_one(self, index: int, part: float) -> "Lengthening":
         """For that `part` of one worker's update, where the others' come at other times."""
         own = slice(index, index + 1)
-        return replace(self, surplus=self.surplus[own] * part, large=self.large[own], payouts=self.payouts[own] * part)
+        return replace(self, surplus=self.surplus[own] * part, payouts=self.payouts[own] * part)
 
-    def kept(self, index: int, gap: Tensor, center_size: Tensor) -> Tensor:
-        """k_i. `center_size` is the sum of the magnitudes of the center's values there."""
-        bound = (self.large[index] * center_size).clamp(min=torch.finfo(center_size.dtype).tiny)
-        return 1 / (1 + (torch.linalg.vector_norm(gap, 1) / bound).square())
-
-    def add_(self, move: Tensor, average: Tensor, steps: Tensor, kept: Tensor) -> None:
-        """Adds to `move`, in a period of that many `steps`, its part of m. `kept` is a typical k_i, for the report."""
+    def add_(self, move: Tensor, average: Tensor, center: Tensor, steps: Tensor, coverage: float) -> None:
+        """Adds its part of m to `move`, which is the part `coverage` of a round of that many `steps`."""
         addition = average * (average.sign() == move.sign())
-        move.addcmul_(addition, self.gain * steps * self.payouts.sum())
-        whole = torch.linalg.vector_norm(average, 1).clamp(min=torch.finfo(average.dtype).tiny)
-        self.gauge.momentum.copy_(self.gain * self.reach * kept * torch.linalg.vector_norm(addition, 1) / whole)
+        whole = _size(average)
+        agreeing = _size(addition)
+        drift = _quotient(whole, self.reach.sqrt() * _size(center))
+        gain = self.gain / (1 + (drift / self.fast_drift) ** 3)
+        # After a stall, or a fall in the learning rate, m is from quicker times than this update.
+        steps = torch.minimum(steps, _quotient(self.reach * _size(move), coverage * agreeing))
+        move.addcmul_(addition, gain * steps * self.payouts.sum())
+        self.gauge.momentum.copy_(gain * self.reach * _quotient(agreeing, whole))
+
+
+def _size(values: Tensor) -> Tensor:
+    size: Tensor = torch.linalg.vector_norm(values, 1)
+    return size
+
+
+def _quotient(above: Tensor, below: Tensor) -> Tensor:
+    """Zero over zero is zero."""
+    return above / below.clamp(min=torch.finfo(below.dtype).tiny)

@@ -10,7 +10,7 @@ import msgspec
 import psutil
 
 from easgd.protocol.messages import Report, Welcome
-from easgd.rules.streaming import REPORT_LAG_SECONDS, History
+from easgd.rules.arrivals import REPORT_LAG_SECONDS, History
 from easgd.server.throughput import Throughput
 
 logger = logging.getLogger("easgd")

@@ -14,8 +14,8 @@ from torch import Tensor
 from easgd.core.codec import Codec
 from easgd.core.wire import Wire
 from easgd.protocol import messages as m
+from easgd.rules.arrivals import Arrivals
 from easgd.rules.elastic import move_center_
-from easgd.rules.streaming import Arrivals
 from easgd.server.downloads import Downloads
 from easgd.server.frozen import FrozenCenter
 from easgd.server.members import Member

@@ -120,7 +120,7 @@ class Shard(NamedTuple):
     """So many of its first values are parameters, and the rest get no momentum."""
     gauge: Tensor | None
     """The state of its `Gauge`, if the step is adaptive."""
-    large_update: float
+    fast_drift: float
 
 
 def sampled_blocks(values: int) -> range:
@@ -154,7 +154,7 @@ class WeightedReducer(EncodedReducer):
         merge = merge_of(notes, self._coupling)
         if gauge:
             samples = self._samples(rows[:, :size]).to(gauge.state.dtype)
-            merge = lengthened(merge, _work(notes), notes[:, IS_TRAINING], samples, gauge, shard.large_update)
+            merge = lengthened(merge, _work(notes), notes[:, IS_TRAINING], samples, gauge, shard.fast_drift)
         total = self._remainder.to(buffer.device, copy=True, non_blocking=True)
         beta = self._coupling.beta or 1.0
         own = self._center[ranks.rank * len(total) :][: shard.parameters]

@@ -5,6 +5,7 @@ next transfer: its encoding is the smallest that any rank wished for, and it is 
 """
 
 import logging
+import math
 from contextlib import suppress
 
 from torch import Tensor
@@ -31,7 +32,7 @@ from easgd.exchange.collective.reducers import (
 )
 from easgd.exchange.state import GAUGE
 from easgd.rules.pacing import WIRES
-from easgd.rules.step_length import Gauge, large_update
+from easgd.rules.step_length import Gauge, fast_drift
 from easgd.util.clock import Timer
 from easgd.util.errors import ExchangeError
 
@@ -76,7 +77,7 @@ class StreamingAllReduce(AllReduceExchange):
             context.state.remainders[key] = gauge.copy_(saved[key]) if key in saved else gauge.zero_()
         elif fragment.own.stop <= layout.parameter_size:
             parameters = len(average)  # the padding bears on a block's encoding, and has always had momentum
-        return Shard(remainder, average, parameters, gauge, large_update(layout.parameter_size, layout.frozen_size))
+        return Shard(remainder, average, parameters, gauge, fast_drift(layout.parameter_size, layout.frozen_size))
 
     def _reducer(self, fragment: Fragment, wire: Wire) -> Reducer:
         center = self._center[fragment.kept]
@@ -132,7 +133,7 @@ class StreamingAllReduce(AllReduceExchange):
             WISH: BITS[self.wish],
             AGE: self._context.state.step,
             LEAD_STEPS: update.lead_steps,
-            MOMENTUM: 0.0,
+            MOMENTUM: math.nan,  # the reducer fills it in if this rank's shard has parameters
             IS_WAITING: self.is_waiting or self._is_finishing,
         }
 
@@ -147,7 +148,8 @@ class StreamingAllReduce(AllReduceExchange):
             merge = merge_of(notes, self._context.streaming_coupling)
             self.share = float(merge.shares[self._ranks.rank])
             is_adaptive = self._context.streaming_coupling.is_adaptive
-            self.momentum = float(notes[:, MOMENTUM].mean() if is_adaptive else merge.momentum)
+            if not math.isnan(momentum := float(notes[:, MOMENTUM].nanmean() if is_adaptive else merge.momentum)):
+                self.momentum = momentum
         self._reducers[fragment.index] = self._reducer(fragment, _WIRE_OF[bits])
 
     def _settle(self) -> None:
