@@ -145,10 +145,12 @@ def go_on_adaptively(rank, size, saved):
 
 @pytest.mark.parametrize(("version", "size"), [(4, 1), (5, 2)])
 def test_a_state_with_an_adaptive_step_goes_on_to_the_same_center(version, size):
-    saved = torch.load(FIXTURES.with_name(f"format-{version}") / "optimizer.pt", weights_only=True)
+    """The center that counts is the one that 0.3.0 reaches. That inside optimizer.pt is from no release."""
+    folder = FIXTURES.with_name(f"format-{version}")
+    saved = torch.load(folder / "optimizer.pt", weights_only=True)
     assert saved["workers"][0]["optimizer"]["elastic"]["format_version"] == version
     center = run_ranks(2 * size, go_on_adaptively, size, saved["workers"])[0]
-    torch.testing.assert_close(center, saved["center_after_40_steps"], rtol=0, atol=1e-4)
+    torch.testing.assert_close(center, torch.load(folder / "center-after-40-steps.pt"), rtol=0, atol=1e-4)
 
 
 def test_a_snapshot_of_format_2_keeps_its_adaptive_step_and_its_gains():
