@@ -128,7 +128,10 @@ def test_a_center_that_went_back_to_an_old_snapshot_makes_no_outlier(tmp_path, c
     center.stop(signal.SIGKILL)
     center.start()
     wait_until(lambda: bowl.step(lr=1e-6) and "has restarted" in caplog.text, "the worker to notice")
-    bowl.step(12).optimizer.finish()
+    # The center swings about the midpoint and settles. A worker skips exchanges until both its connections are back.
+    exchanges = bowl.optimizer.stats().exchanges
+    wait_until(lambda: bowl.step(4).optimizer.stats().exchanges >= exchanges + 4, "four more exchanges")
+    bowl.optimizer.finish()
     assert "dropped" not in caplog.text and bowl.optimizer.center()[0].mean() > 50
 
 
