@@ -5,6 +5,8 @@ import errno
 import pytest
 
 import easgd
+from easgd.protocol.channel import ENDED_TIMEOUT, Channel
+from easgd.protocol.links import LinkDownError
 from easgd.util.disk import WriteError
 from support.simulation import Simulation
 
@@ -64,9 +66,18 @@ def test_a_best_figure_that_no_evaluation_gives_is_named(world, caplog, best, fi
     assert (f"chosen by {best!r}" in caplog.text) == (best not in figures)
 
 
+def test_an_outage_from_before_the_end_of_the_job_does_not_use_up_the_last_tries():
+    channel = Channel("the center", "w", timeout=600)
+    channel.note_failure(LinkDownError("it hung up"), 0.0)
+    channel.job_has_ended = True
+    channel.note_failure(LinkDownError("no reply for 40 s"), 40.0)
+    with pytest.raises(easgd.ExchangeError, match="has ended its job"):
+        channel.note_failure(LinkDownError("nothing accepts connections there"), 40.0 + ENDED_TIMEOUT)
+
+
 def test_a_worker_does_not_wait_long_for_a_center_that_has_ended_its_job(world):
     def exit_before_the_final_download(request, answer):
-        if b'"type":"Fetch"' in request[0] and world.center.disk.export:
+        if b'"Fetch"' in request[0] and world.center.disk.export:
             world.center.kill()
             return []
         return answer()

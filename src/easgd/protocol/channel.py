@@ -71,6 +71,8 @@ class Channel:
         self._must_hang_up = False
         self._silence_seconds = SILENCE_SECONDS
         self._down_since: float | None = None
+        self._ended_deadline = math.inf
+        """It counts from the first failure after the job's end, since the center was there to tell of that."""
         self._retry_at = -math.inf
 
     @property
@@ -136,6 +138,7 @@ class Channel:
         self._silence_seconds = max(SILENCE_SECONDS, 0.9 * self._silence_seconds)
         if self.is_down:
             self._down_since = None
+            self._ended_deadline = math.inf
             self._on_outage(None)
         if isinstance(reply, m.Refused):
             raise ExchangeError(f"{self.center} refused {self._sender}: {reply.reason}")
@@ -156,7 +159,9 @@ class Channel:
         self._retry_at = now + RETRY_SECONDS
         # From the first failure, not the last reply: this process may itself have been frozen in between.
         began = now if self._down_since is None else self._down_since
-        if self.job_has_ended and now >= began + min(self._timeout, ENDED_TIMEOUT):
+        if self.job_has_ended:
+            self._ended_deadline = min(self._ended_deadline, now + min(self._timeout, ENDED_TIMEOUT))
+        if self.job_has_ended and now >= self._ended_deadline:
             raise OutOfReachError(
                 f"{self.center} has ended its job and then stopped answering ({error}), before this worker had the "
                 "final model. See the center's folder and its log."
