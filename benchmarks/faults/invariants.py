@@ -47,7 +47,8 @@ class Invariants:
         reply = answer()
         move = self._center.weights() - before
         assert move.isfinite().all(), "the center is not finite"
-        if (key := (request.sender, request.sequence)) in self._acknowledged or m.decode_reply(reply)[0] != m.Ok():
+        is_accepted = not reply or isinstance(m.decode_reply(reply)[0], m.Ok | m.Chunk)  # its fetch may be held back
+        if (key := (request.sender, request.sequence)) in self._acknowledged or not is_accepted:
             assert not move.any(), f"an update was applied twice, or although it was refused: {request}"
             return reply
         self._acknowledged.add(key)

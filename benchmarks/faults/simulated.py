@@ -114,7 +114,7 @@ class Trial:
         watch = center.watch
 
         def fill(request: Frames, answer: Callable[[], Frames]) -> Frames:
-            if b'"type":"Upload"' in request[0] and self._ends_on_a_full_disk:
+            if b'"Upload"' in request[0] and self._ends_on_a_full_disk:
                 self._ends_on_a_full_disk = False
                 self.inflicted["full disk at the end"] += 1
                 center.disk.is_full = True

@@ -251,6 +251,7 @@ VALID = [
     m.Push(SENDER, 0, 0, 0.5, 0, 1.0),
     m.Report(SENDER, 1, 1, 1, 1.0, "training", 4, 0, [(1, 1, 1, 1)], [(1, {"loss": 1.0})], (1, {"loss": 1.0})),
     m.Push(SENDER, 0, 0, 0.5, 0, 1.0, "int8"),
+    m.Push(SENDER, 0, 0, 0.5, 0, 1.0).joined_with(m.Follow(SENDER, 0, 4, 0, "int2", None, 0.0)),
     m.Fetch(SENDER, "center", 0, "bf16", 1),
     m.Upload(SENDER, 1, "file", 0),
     m.Diverged(SENDER, [(1, 1, 1, 1)]),
@@ -299,7 +300,7 @@ def test_fuzzed_messages_get_a_reply_and_cost_other_workers_nothing(data):
 
 def test_deep_nesting_is_only_malformed():
     with pytest.raises(m.ProtocolError, match="malformed"):
-        m.decode_request([b'easgd/4 {"type":"Leave","x":' + b"[" * 1_000_000])
+        m.decode_request([b'easgd/4 ["Leave",["a","first",1],' + b"[" * 1_000_000])
 
 
 def test_a_snapshot_of_a_center_that_keeps_moving_is_whole_and_takes_no_copy_of_it(tmp_path, monkeypatch):

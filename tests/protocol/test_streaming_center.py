@@ -75,6 +75,21 @@ def test_a_lone_worker_loses_nothing_to_rounding_or_to_cut_connections(world, op
     torch.testing.assert_close(flat(worker.optimizer.center()), worker.expected, rtol=1e-4, atol=2e-3)
 
 
+def test_a_fragment_takes_one_request_and_one_reply_with_short_headers(world):
+    (worker := Streamer(world, "w", Route(round_trip=0.02), wire="int2")).take_periods(2)
+    seen = []
+
+    def watch(request, answer):
+        reply = answer()
+        seen.append((type(m.decode_request(request)[0]), len(request[0]) + len(reply[0])))
+        return reply
+
+    world.center.watch = watch
+    worker.take_periods(3)
+    assert {kind for kind, _ in seen} - {m.Report} == {m.Push}
+    assert max(size for kind, size in seen if kind is m.Push) < 240
+
+
 def test_joining_looking_and_leaving_cost_a_quarter_of_a_copy_on_a_slow_link(world):
     (first := Streamer(world, "first", wire="float32")).step()
     first.optimizer.finish()

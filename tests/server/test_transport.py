@@ -27,6 +27,14 @@ def test_a_message_cut_into_segments_is_put_together_again(payload, size):
     assert [bytes(frame) for frame in assembly.complete(last)] == message and len(leading) < segments.MAX_SEGMENTS
 
 
+@given(payload=st.binary(max_size=40) | st.sampled_from([b"\n", b"=\n\n", bytes(segments.MAX_JOINED_BYTES)]))
+def test_a_short_message_goes_as_one_frame_and_is_split_again(payload):
+    reply = m.encode(m.Rejected("two\nlines"), payload)
+    for message in (reply, [segments.envelope(1, reply), *reply], [segments.SEGMENT, payload], [segments.SEGMENT]):
+        joined = segments.join(message)
+        assert segments.split(joined) == message and (len(joined) == 1 or len(payload) > 40)
+
+
 @pytest.mark.e2e
 def test_each_exchange_takes_effect_once_however_the_connection_is_cut(tmp_path, monkeypatch):
     monkeypatch.setattr(channel, "SILENCE_SECONDS", 0.5)

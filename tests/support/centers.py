@@ -76,7 +76,7 @@ class Proxy:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self, kind, nth, phase):
-        self._fault = [f'"type":"{kind}"'.encode(), nth, phase]
+        self._fault = [f'"{kind}"'.encode(), nth, phase]
 
     def __enter__(self):
         return self

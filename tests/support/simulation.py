@@ -47,7 +47,7 @@ class FaultyRoute(Route):
         self.mishap = self._mishap
 
     def cut(self, kind, nth, mishap, delay=3.0):
-        self._fault = [f'"type":"{kind}"'.encode(), nth, (mishap, delay)]
+        self._fault = [f'"{kind}"'.encode(), nth, (mishap, delay)]
 
     def _mishap(self, request):
         if self._fault and self._fault[0] in request[0]:

@@ -1,7 +1,8 @@
 """What a worker and the center say to each other.
 
 A message is a header frame, `easgd/<version> <JSON>`, and for some kinds a frame of raw values. Every field is
-typed and bounded here, so that the center's logic meets only well-formed requests. Nothing is unpickled.
+typed and bounded here, so that the center's logic meets only well-formed requests. Nothing is unpickled. The JSON
+is an array of the message's kind and its fields, whose names would lengthen the period on a slow link.
 
 A long header, such as one that lists a model's tensors, is deflated and sent in place of the values. So it crosses a
 link in segments as they do, and the largest frame does not limit it.
@@ -156,7 +157,13 @@ class Evaluation(Struct, frozen=True):
     metrics: Figures
 
 
-class Request(Struct, tag=True, frozen=True):
+class Signature(Struct, frozen=True):
+    """A peer that speaks another version of the protocol looks for this field by its name."""
+
+    release: Label = __version__
+
+
+class Request(Struct, tag=True, frozen=True, array_like=True):
     pass
 
 
@@ -170,8 +177,7 @@ class Hello(Request, frozen=True):
     plan: Plan | None = None
     resume_info: ResumeInfo | None = None
     offers_template: bool = False
-    release: Label = __version__
-    """A center that speaks another version of the protocol looks for this, to name it."""
+    signature: Signature = Signature()
 
 
 class StatusRequest(Request, frozen=True):
@@ -239,7 +245,7 @@ class Fetch(MemberRequest, frozen=True):
     """Fewer come if the model ends first."""
 
 
-class Follow(MemberRequest, frozen=True, omit_defaults=True):
+class Follow(MemberRequest, frozen=True):
     """Bring the worker's copy of a chunk closer to the center; see `mirror.py`."""
 
     offset: Count
@@ -271,7 +277,7 @@ class Work(Struct, frozen=True, array_like=True):
     """The model's other parameters."""
 
 
-class Push(MemberRequest, frozen=True, omit_defaults=True):
+class Push(MemberRequest, frozen=True):
     """center += rate * payload, once for each `sequence`, which counts a session's chunks. `work` replaces `rate`."""
 
     sequence: Count
@@ -285,6 +291,15 @@ class Push(MemberRequest, frozen=True, omit_defaults=True):
     work: Work | None = None
     continues: bool = False
     """More chunks of the same update follow."""
+    then: tuple[Count, ChunkSize, Count, Wire | None, Label | None, Amount] | None = None
+    """A `Follow`, from its offset to its patience. The center answers that in place of `Ok`."""
+
+    def joined_with(self, follow: Follow) -> "Push":
+        return msgspec.structs.replace(self, then=msgspec.structs.astuple(follow)[1:-1])
+
+    @property
+    def follow(self) -> Follow | None:
+        return Follow(self.sender, *self.then) if self.then else None
 
 
 class Diverged(MemberRequest, frozen=True):
@@ -295,7 +310,7 @@ class Diverged(MemberRequest, frozen=True):
     outlier_norm: Amount | None = None
 
 
-class Report(MemberRequest, frozen=True, omit_defaults=True):
+class Report(MemberRequest, frozen=True):
     """A heartbeat, which also carries the job's business. Repeating one changes nothing."""
 
     number: Count
@@ -346,7 +361,7 @@ class Leave(MemberRequest, frozen=True):
     pass
 
 
-class Reply(Struct, tag=True, frozen=True):
+class Reply(Struct, tag=True, frozen=True, array_like=True):
     pass
 
 
@@ -356,7 +371,7 @@ class Ok(Reply, frozen=True):
 
 class Refused(Reply, frozen=True):
     reason: str
-    release: Label = __version__
+    signature: Signature = Signature()
 
 
 class Rejected(Reply, frozen=True):
@@ -423,7 +438,7 @@ class Welcome(Reply, frozen=True):
     warning: str | None = None
 
 
-class Chunk(Reply, frozen=True, omit_defaults=True):
+class Chunk(Reply, frozen=True):
     version: Count
     workers: Positive
     generation: Count = 0
@@ -440,7 +455,7 @@ class Chunk(Reply, frozen=True, omit_defaults=True):
     """The length of the center's step, less 1."""
 
 
-class ReportReply(Reply, frozen=True, omit_defaults=True):
+class ReportReply(Reply, frozen=True):
     resume_info: ResumeInfo
     window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)]
     samples_per_second: Amount = 0.0

@@ -9,6 +9,8 @@ several messages. Each is a list of frames, of one of these kinds:
 | `+`                                    | the center | A segment has arrived                                       |
 | `= <segment> <payload>`, header, bytes | a worker   | A request, the segment size for its reply, its payload size |
 | header, bytes                          | either     | A reply, or a request whose reply comes whole               |
+
+CURVE adds 35 bytes to each frame, so a short message goes as one, with a line break between its parts.
 """
 
 import re
@@ -18,6 +20,8 @@ from easgd.protocol.messages import MAX_FRAME_BYTES, MAX_MESSAGE_BYTES, Buffer, 
 SEGMENT = b"+"
 MAX_SEGMENTS = 256
 """Of one payload."""
+MAX_JOINED_BYTES = 2**14
+"""In a longer message the copies would cost more than the frames."""
 
 
 def envelope(reply_segment_bytes: int, request: Frames) -> bytes:
@@ -27,6 +31,18 @@ def envelope(reply_segment_bytes: int, request: Frames) -> bytes:
 def read_envelope(frame: Buffer) -> tuple[int, int] | None:
     found = re.fullmatch(rb"= (\d{1,9}) (\d{1,9})", frame)
     return (int(found[1]), int(found[2])) if found else None
+
+
+def join(message: Frames) -> Frames:
+    return [b"\n".join(message)] if sum(map(len, message)) <= MAX_JOINED_BYTES else message
+
+
+def split(frames: Frames) -> Frames:
+    """Undoes `join`. Only a payload may contain a line break."""
+    if len(frames) > 1:
+        return frames
+    joined = bytes(frames[0])
+    return joined.split(b"\n", 2 if joined.startswith(b"=") else 1)
 
 
 def cut(message: Frames, segment_bytes: int) -> list[list[Buffer]]:

@@ -60,7 +60,7 @@ class ZmqLink:
         *leading, last = segments.cut(request, self._up.size)
         try:
             for message in [*leading, [segments.envelope(self._down.size, request), *last]]:
-                dealer.send_multipart(message, zmq.NOBLOCK)
+                dealer.send_multipart(segments.join(message), zmq.NOBLOCK)
                 self._unacknowledged.append(sum(map(len, message[1:])))
         except zmq.Again:
             self._fail(monitor)
@@ -73,7 +73,7 @@ class ZmqLink:
         while ready := zmq.select([dealer, monitor], [], [], max(0.0, until - time.monotonic()))[0]:
             if dealer not in ready:
                 self._fail(monitor)
-            first, *rest = (frame.buffer for frame in dealer.recv_multipart(copy=False))
+            first, *rest = segments.split([frame.buffer for frame in dealer.recv_multipart(copy=False)])
             self._has_worked = True
             # The center acknowledges each message, in order, with one that has no payload or with the reply.
             is_answer = first != segments.SEGMENT or not rest

@@ -90,7 +90,10 @@ class Center:
             return self._fetch(member, request, now)
         if isinstance(request, m.Follow) and self.is_seeded:
             return self._follow(member, request, now)
-        return m.encode(self._serve(member, request, payload, now))
+        reply = self._serve(member, request, payload, now)
+        if isinstance(request, m.Push) and isinstance(reply, m.Ok) and (follow := request.follow):
+            return self._follow(member, follow, now)  # if that is held back, the push comes again as a repeat
+        return m.encode(reply)
 
     def _hello(self, hello: m.Hello, now: float) -> m.Reply:
         known = self.members.get(hello.worker)

@@ -73,7 +73,7 @@ class ZmqFront:
                 return
             address = sender.bytes
             try:
-                self._receive(address, [frame.buffer for frame in frames])
+                self._receive(address, segments.split([frame.buffer for frame in frames]))
             except m.ProtocolError as error:
                 self._held.pop(address, None)
                 self._router.send_multipart([address, *m.encode(m.Refused(str(error)))])
@@ -101,6 +101,6 @@ class ZmqFront:
         held = self._held.pop(address, None)
         while held and (reply := service.try_to_answer(held[0][0])):
             for message in segments.cut(reply, held.popleft()[1]):
-                self._router.send_multipart([address, *message])  # which copies it
+                self._router.send_multipart([address, *segments.join(message)])  # which copies it
         if held:
             self._held[address] = held

@@ -69,7 +69,8 @@ class ServerExchange:
         self._codec = context.options.codec
         self._copy = self._new_copy()
         self._pool = context.staging.pool(torch.uint8 if self._codec else own.dtype, CPU)
-        self._pushes: deque[tuple[Update, Future[Delivery | None]]] = deque()
+        self._pushes: deque[tuple[Update, Future[Delivery | None], int]] = deque()
+        """Each with the session in which it counts."""
         self._spare_distances: list[Tensor] = []
         self._dropped: list[float] = []
         """The distances of updates that were dropped since the last restart. The client adds to it."""
@@ -168,7 +169,7 @@ class ServerExchange:
         return Update(fragment, self._pool.take(size), distance, self._codec)
 
     def updates_in_flight(self) -> list[int]:
-        return [update.number for update, _ in self._pushes]
+        return [update.number for update, *_ in self._pushes]
 
     def send(self, update: Update, *, leaving: bool = False) -> None:
         fragment = update.fragment
@@ -194,18 +195,23 @@ class ServerExchange:
                 yield from push.calls(client.session, math.hypot(norm, *others))
 
         def confirm(done: Future[Delivery | None]) -> None:
-            if not done.exception() and done.result() and client.leases.confirm(session, fragment.index, trained):
+            if _delivery_in(session, done) and client.leases.confirm(session, fragment.index, trained):
                 client.heartbeats.report_soon()
 
-        future = client.transfers.queue(calls, session)
-        future.add_done_callback(confirm)
-        self._pushes.append((update, future))
         traffic.fetch = None
+        future = self._queue_push(fragment, calls, session)
+        future.add_done_callback(confirm)
+        self._pushes.append((update, future, session))
         traffic.baseline = traffic.fetched
         traffic.pushed_in = session
         traffic.pushed_at = self._steps
         traffic.workers.append(_worker_count(traffic))
         self._exchanges += fragment is self._context.fragments[-1]  # as the center counts them
+
+    def _queue_push(
+        self, fragment: Fragment, calls: Callable[[], Iterator[Call]], session: int
+    ) -> Future[Delivery | None]:
+        return self._client.transfers.queue(calls, session)
 
     def _weight(self, update: Update, rates: Rates) -> tuple[float, m.Work | None]:
         return rates.center_rate, None
@@ -311,19 +317,21 @@ class ServerExchange:
             return self._driver.wait(future, patiently=patiently)
 
     def _start_fetch(self, fragment: Fragment, exact: bool = False) -> Future[Delivery | None]:
+        fetch = partial(self._copy.fetch, self._session, fragment, exact)
+        return self._traffic[fragment.index].fetch or self._queue_fetch(fragment, fetch)
+
+    def _queue_fetch(self, fragment: Fragment, fetch: Callable[[], Iterator[Call]]) -> Future[Delivery | None]:
+        barrier = self._context.staging.barrier()
+
+        def calls() -> Iterator[Call]:
+            barrier()
+            yield from fetch()
+
+        # The guard needs the center's size, which is measured here and not in a step.
+        parameters = self._parameters[fragment.index]
         traffic = self._traffic[fragment.index]
-        if traffic.fetch is None:
-            barrier = self._context.staging.barrier()
-            fetch = partial(self._copy.fetch, self._session, fragment, exact)
-
-            def calls() -> Iterator[Call]:
-                barrier()
-                yield from fetch()
-
-            # The guard needs the center's size, which is measured here and not in a step.
-            parameters = self._parameters[fragment.index]
-            traffic.fetch = self._client.transfers.queue(calls, conclude=lambda: float(root_mean_square(parameters)))
-            traffic.own_exchanges = self._exchanges
+        traffic.fetch = self._client.transfers.queue(calls, conclude=lambda: float(root_mean_square(parameters)))
+        traffic.own_exchanges = self._exchanges
         return traffic.fetch
 
     def _fetch(self, fragments: list[Fragment], *, patiently: bool, exact: bool = False) -> bool:
@@ -369,8 +377,8 @@ class ServerExchange:
         counters = self._context.counters
         counters.bytes_sent = self._bytes_before + self._client.bytes_sent
         while self._pushes and self._pushes[0][1].done():
-            update, future = self._pushes.popleft()
-            if not future.exception() and (delivery := future.result()):
+            update, future, session = self._pushes.popleft()
+            if delivery := _delivery_in(session, future):
                 fragment = update.fragment
                 self._traffic[fragment.index].pushed = delivery
                 counters.distances[fragment.index] = distance = float(update.distance)
@@ -379,6 +387,11 @@ class ServerExchange:
                 self._context.state.health.exchanges += fragment.index == 0
                 self._pool.give(update.data)  # a void one's may still be being filled
                 self._spare_distances.append(update.distance)
+
+
+def _delivery_in(session: int, done: Future[Delivery | None]) -> Delivery | None:
+    delivery = None if done.exception() else done.result()
+    return delivery if delivery and delivery.session == session else None
 
 
 def _worker_count(traffic: Traffic) -> int:

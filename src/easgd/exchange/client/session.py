@@ -57,7 +57,7 @@ class Session:
         """The newest session that began with the order to start from the center."""
         self.seeded_at: int | None = None
         """The center's version when this worker seeded it, if it did."""
-        self._instance = uuid.uuid4().hex
+        self._instance = uuid.uuid4().hex[:8]  # every request carries it
         self._push_numbers = count()
 
     @property

@@ -1,4 +1,4 @@
-"""The streaming rule with a center server. Each push is followed at once by the fetch of the same fragment."""
+"""The streaming rule with a center server. One transfer pushes a fragment and fetches it again."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -12,7 +12,7 @@ from easgd.exchange.client.center_copy import MirroredCopy
 from easgd.exchange.client.driver import Driver
 from easgd.exchange.client.exchange import ServerExchange
 from easgd.exchange.client.store import LocalStore, Store
-from easgd.exchange.client.transfers import Call, Delivery, Target
+from easgd.exchange.client.transfers import Call, Delivery, Target, push_and_follow
 from easgd.exchange.fragment_state import Traffic
 from easgd.protocol import messages as m
 from easgd.rules.elastic import Rates
@@ -63,10 +63,16 @@ class StreamingServerExchange(ServerExchange):
         self._traffic[fragment.index].wire = wire
         return super().new_update(fragment)
 
-    def send(self, update: Update, *, leaving: bool = False) -> None:
-        super().send(update, leaving=leaving)
+    def _queue_push(
+        self, fragment: Fragment, calls: Callable[[], Iterator[Call]], session: int
+    ) -> Future[Delivery | None]:
+        """In a later session the push is void, and only the fetch is left."""
         self._copy.patience = 0.0 if self._is_last_round else self.patience
-        self._start_fetch(update.fragment, exact=self._is_last_exact)
+        own = self._session
+        fetch = partial(self._copy.fetch, own, fragment, self._is_last_exact)
+        return self._queue_fetch(
+            fragment, lambda: push_and_follow(calls(), fetch()) if own.number == session else fetch()
+        )
 
     def prefetch(self, steps_left: Callable[[Fragment], int]) -> None:
         pass
@@ -92,7 +98,7 @@ class StreamingServerExchange(ServerExchange):
         delivery = traffic.fetched.delivery
         reply = delivery.last_reply
         if reply.is_step and reply.wire:
-            traffic.exact_seconds = delivery.busy_seconds * 32 / BITS[reply.wire]
+            traffic.exact_seconds = delivery.busy_seconds / 2 * 32 / BITS[reply.wire]  # half of it was the push
         self.share = reply.share
         self.momentum = reply.momentum
         return self._context.options.coupling.rates(reply.workers)

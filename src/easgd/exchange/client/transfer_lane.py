@@ -184,8 +184,9 @@ class TransferLane:
         call.on_reply(reply, response.payload)
         oldest.began = min(oldest.began, response.asked_at)
         oldest.moved += len(call.payload) + len(response.payload)
-        oldest.first_reply = oldest.first_reply or reply
-        oldest.last_reply = reply
+        if isinstance(reply, m.Chunk):
+            oldest.first_reply = oldest.first_reply or reply
+            oldest.last_reply = reply
         return self._deliver_completed(now)
 
     def _has_room(self) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -37,6 +37,7 @@ class Delivery:
     session: int
     first_reply: Any
     last_reply: Any
+    """These two are of the replies that brought values."""
     seconds: float
     """From the first request to the last reply."""
     busy_seconds: float
@@ -93,13 +94,26 @@ class Push:
                 fragment.start + span.start,
                 self.rate,
                 self.fetched_version,
-                distance,
+                float(f"{distance:.4g}"),
                 wire,
                 size=span.stop - span.start,
                 work=self.work,
                 continues=span.stop < len(fragment),
             )
             yield Call(request, self.payload_of(span), load(request.size, wire))
+
+
+def push_and_follow(pushes: Iterator[Call], follows: Iterator[Call]) -> Iterator[Call]:
+    """The last chunk that goes up asks for the first that comes down, which saves a request and a reply."""
+    for call in pushes:
+        if not isinstance(call.request, m.Push) or call.request.continues:
+            yield call
+            continue
+        first = next(follows)
+        assert isinstance(first.request, m.Follow)
+        request = call.request.joined_with(first.request)
+        yield replace(first, request=request, payload=call.payload, values=max(call.values, first.values))
+    yield from follows
 
 
 def download(session: Session, source: m.Source, start: int, into: Target) -> Iterator[Call]:
