@@ -174,6 +174,29 @@ def test_a_center_that_is_ruined_all_the_same_is_reported_once(caplog):
     assert caplog.text.count("The center is probably ruined") == 1
 
 
+@pytest.mark.parametrize("outlier_ratio", [30, None])
+@pytest.mark.parametrize("settings", [*SETTINGS, {"rule": "streaming"}])
+def test_giving_a_restarted_center_back_what_it_lost_is_no_ruin(settings, outlier_ratio, caplog):
+    with Simulation(snapshot_seconds=1e9) as world:  # its one snapshot has the first weights
+        bowl = Bowl(0.2, server=world.connector("a"), outlier_ratio=outlier_ratio, **settings).step()
+
+        def follow(targets):
+            for bowl.target in targets:
+                world.clock.sleep(0.2)
+                bowl.step()
+
+        follow([1] * 10 + [*range(1, 500, 4)] + [500] * 60)
+        world.center.kill()
+        world.center.start()
+        assert world.center.weights().max() < 2
+        follow([500] * 150)
+        assert bowl.error() < 1 and "ruined" not in caplog.text
+        if outlier_ratio is None:
+            bowl.step(spike=1e5)
+            follow([500] * 20)
+            assert "The center is probably ruined" in caplog.text
+
+
 @pytest.mark.parametrize("rule", ["elastic", "delayed"])
 def test_workers_that_finish_one_after_another_leave_their_average(rule):
     with local_center() as server:

@@ -19,7 +19,7 @@ from easgd.exchange.island.replicas import ReplicaCheck, share_learnt_buffers
 from easgd.optim.local import LocalStep
 from easgd.optim.watch import WeightWatch
 from easgd.rules.elastic import pull_worker_
-from easgd.rules.guard import buffer_squares, screen_gap_
+from easgd.rules.guard import RUINOUS_MULTIPLE, buffer_squares, screen_gap_
 from easgd.util.errors import ExchangeError
 
 logger = logging.getLogger("easgd")
@@ -143,9 +143,12 @@ class Stepper(ABC):
 
     def _limit(self, fragment: Fragment, collected: Round) -> tuple[float, bool]:
         """The largest gap that may be sent, and whether buffers are judged too."""
-        ratio = self.context.options.outlier_ratio
+        guard = self.state.guard
         yardstick = collected.yardstick
-        limit = self.state.guard.limit(ratio, yardstick, fragment.span, self.layout.size) if ratio else math.inf
+        limit = guard.limit(self.context.options.outlier_ratio or math.inf, yardstick, fragment.span, self.layout.size)
+        if not collected.holds_last_gap:
+            # This center may be an older one. Giving back what it has lost is no ruin, and spans two peaks at most.
+            guard.scale = max(guard.scale, 2 * guard.peak / RUINOUS_MULTIPLE)
         # A variance that explodes again after a reset is following the data.
         judges_buffers = yardstick.has_settled and not self.state.health.resets
         return self.island.decide("judging a gap", lambda: (limit, judges_buffers))
