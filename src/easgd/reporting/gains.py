@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from heapq import nlargest
+from typing import NamedTuple
 
 MAX_NAMED_WORKERS = 64
 SLOW_PERIOD = 80
@@ -39,6 +40,18 @@ def step_advice(step_length: float) -> str | None:
     )
 
 
+class Signs(NamedTuple):
+    """What advice rests on, while several workers are sending."""
+
+    period: float = 0.0
+    """The fastest worker's, in steps."""
+    step_length: float | None = None
+    """Only if it is adaptive, and has settled."""
+
+    def advice(self) -> str | None:
+        return link_advice(self.period) or (step_advice(self.step_length) if self.step_length else None)
+
+
 @dataclass
 class Gains:
     """Over a whole job. Each moment counts by the rows that were trained in it."""
@@ -50,6 +63,13 @@ class Gains:
     """What the fastest machine of each moment trained."""
     lengthened_rows: float = 0.0
     """The rows, each times the length of the center's step at its time. Only the streaming rule has one."""
+    shared_rows: float = 0.0
+    """Those that were trained while several workers were sending."""
+    shared_turns: float = 0.0
+    """Those rows, each divided by the period at its time. So an outage counts as one long period, and no more."""
+    settled_rows: float = 0.0
+    """Those that were trained while the step could be judged."""
+    settled_lengthened_rows: float = 0.0
 
     def add(self, worker: str, rows: float, throughput: float | None, step_length: float | None) -> None:
         self.rows[worker] = self.rows.get(worker, 0) + rows
@@ -60,6 +80,18 @@ class Gains:
         if step_length:
             self.lengthened_rows += rows * step_length
 
+    def add_signs(self, rows: float, signs: Signs) -> None:
+        if signs.period:
+            self.shared_rows += rows
+            self.shared_turns += rows / signs.period
+        if signs.step_length:
+            self.settled_rows += rows
+            self.settled_lengthened_rows += rows * signs.step_length
+
+    def _mean_signs(self) -> Signs:
+        period = self.shared_rows / self.shared_turns if self.shared_turns else 0.0
+        return Signs(period, self.settled_lengthened_rows / self.settled_rows if self.settled_rows else None)
+
     def figures(self) -> dict[str, object]:
         """The summary's."""
         if not self.total_rows:
@@ -68,6 +100,7 @@ class Gains:
             "work": {worker: round(rows / self.total_rows, 4) for worker, rows in sorted(self.rows.items())},
             "throughput_over_fastest": round(self.total_rows / self.fastest_rows, 2),
             "step_length": round(max(1, self.lengthened_rows / self.total_rows), 2) if self.lengthened_rows else None,
+            "advice": self._mean_signs().advice(),
         }
 
 

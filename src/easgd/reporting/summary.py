@@ -31,6 +31,8 @@ class Summary:
     throughput_over_fastest: float | None = None
     step_length: float | None = None
     """The center's, as a multiple of the workers' mean update. All three are means over the job."""
+    advice: str | None = None
+    """Why the job's machines gained little, if they did."""
 
     @property
     def succeeded(self) -> bool:
@@ -59,6 +61,8 @@ class Summary:
         if len(self.work) > 1 and self.throughput_over_fastest:
             lines.append(f"The work: {', '.join(f'{worker} {part:.0%}' for worker, part in self.work.items())}.")
             lines.append(gains.describe(self.throughput_over_fastest, self.step_length))
+        if self.advice:
+            lines.append(self.advice)
         if self.succeeded:
             metrics = {split: figures for split, figures in self.metrics.items() if figures}
             if "val" in metrics:

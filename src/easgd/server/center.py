@@ -336,7 +336,8 @@ class Center:
             rows = member.record.throughput.note_report(report, now)
             if job:  # first, so that an evaluation that outlasted the absence limit still counts
                 job.absorb(member.name, report, now)
-                job.note_rows(member.name, rows, self.members.live(now), self.weights.arrivals.step_length)
+                live = self.members.live(now)
+                job.note_rows(member.name, rows, live, self.weights.arrivals.step_length, self._signs(live))
             if is_active and (reason := self.members.note_step(member, self.version, now)):
                 return self._reset(member, reason)
         live = self.members.live(now)
@@ -396,21 +397,21 @@ class Center:
             "live_workers": len(live),
             "throughput_over_fastest": gains.throughput_over_fastest(speeds),
             "step_length": self.weights.arrivals.step_length,
-            "advice": self._advice(live),
+            "advice": self._signs(live).advice(),
             "snapshot_error": self.orders.snapshot_error,
             "job": self.job.describe(sum(speeds)) if self.job else None,
             "workers": self.members.describe(now),
         }
 
-    def _advice(self, live: list[Member]) -> str | None:
+    def _signs(self, live: list[Member]) -> gains.Signs:
         arrivals = self.weights.arrivals
         sending = [member for member in live if member.history.turns > 1]
         if len(sending) < 2:
-            return None
+            return gains.Signs()
         fastest = max(sending, key=lambda member: member.speed)
         has_settled = arrivals.is_adaptive and fastest.history.age >= gains.SETTLED_STEPS
-        about_the_step = gains.step_advice(arrivals.step_length or 1) if has_settled else None
-        return gains.link_advice(fastest.history.period * fastest.steps_per_second) or about_the_step
+        step_length = (arrivals.step_length or 1) if has_settled else None
+        return gains.Signs(fastest.history.period * fastest.steps_per_second, step_length)
 
     def state_dict(self, now: float) -> dict[str, Any] | None:
         """It takes no copy: `center` is the live memory. None until the center is seeded."""

@@ -24,7 +24,7 @@ from easgd.protocol.messages import (
     Totals,
     Upload,
 )
-from easgd.reporting.gains import Gains, throughput_over_fastest
+from easgd.reporting.gains import Gains, Signs, throughput_over_fastest
 from easgd.reporting.scoreboard import RUINED, Scoreboard
 from easgd.reporting.summary import Status, Summary
 from easgd.server.export import Export
@@ -209,11 +209,12 @@ class Job:
         is_fast = member in staying and all(2 * member.speed >= other.speed for other in staying)
         return leases, self._eval_task_for(member.name, freeze, is_fast)
 
-    def note_rows(self, worker: str, rows: int, live: list[Member], step_length: float | None) -> None:
+    def note_rows(self, worker: str, rows: int, live: list[Member], step_length: float | None, signs: Signs) -> None:
         """That worker has trained so many more."""
         throughput = throughput_over_fastest([member.record.throughput.rows_per_second for member in live])
         if rows:
             self._gains.add(worker, rows, throughput, step_length)
+            self._gains.add_signs(rows, signs)
         at = self.ledger.totals.batches
         (last_at, last_live) = self._plotted
         if at > last_at and (len(live) != last_live or at - last_at >= self.plan.budget / 100):
