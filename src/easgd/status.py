@@ -123,6 +123,8 @@ def show_summary(folder: Path, as_json: bool) -> None:
         print(json.dumps({"job": asdict(summary)}, indent=2) if as_json else owner.printable(summary.describe(folder)))
     if summary and summary.succeeded:
         return
+    if summary and summary.error:
+        raise ExchangeError(owner.printable(f"the job has failed: {summary.error}"))
     if (folder / PRIVATE).is_dir():
         raise ExchangeError(f"the launch has ended before its job; each host's output is in {folder / 'logs'}")
     raise ExchangeError(f"no launch is running in {folder}; for a center that you started, give its address")

@@ -164,6 +164,9 @@ def launch(arguments: argparse.Namespace) -> int:
             print(printable(f"They do not get {listing}. If the script reads one of these, add it with --include."))
         project.set_aside(root, files, cargo.requirements, cargo.stage)
         return asyncio.run(Job(Script(command, arguments.islands), center, folder, cargo).run(hosts))
+    except ExchangeError as error:
+        folder.note_failure(printable(str(error)))
+        raise
     finally:
         folder.release()
 

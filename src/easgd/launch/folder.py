@@ -5,6 +5,8 @@ import secrets
 import shlex
 import shutil
 import uuid
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -92,6 +94,12 @@ class JobFolder:
 
     def summary(self) -> Summary | None:
         return Summary.read(self.path)
+
+    def note_failure(self, cause: str) -> None:
+        """A center that the launcher stops knows only that it was interrupted."""
+        if (summary := self.summary()) and summary.status == "interrupted":
+            with suppress(OSError):  # the cause matters more than a full disk
+                replace(summary, status="failed", error=cause).write(self.path)
 
     def is_finished(self) -> bool:
         return self._is_finished(self.record)
