@@ -108,7 +108,7 @@ class Job:
                 worker.course.hear(now - self._silences[name])
             if worker.course.state != before:
                 worker.last_failure = None
-                self._view.say(f"{worker.host.name}: joined the job")
+                self._view.say(f"{worker.host.label}: joined the job")
 
     def _check_starts(self) -> None:
         now = SYSTEM_CLOCK.now()
@@ -119,7 +119,7 @@ class Job:
         for worker, _ in self._workers.values():
             if worker.course.is_overdue(now) and not worker.course.detail:
                 worker.course.detail = f"the script has not joined the job in {START_SECONDS:g} s"
-                self._view.say(f"Warning: {worker.host.name}: {worker.course.detail}. {HOW_TO_JOIN}")
+                self._view.say(f"Warning: {worker.host.label}: {worker.course.detail}. {HOW_TO_JOIN}")
 
     def _has_ended(self) -> bool:
         return bool(self._status and self._status["job"] and self._status["job"]["status"] != "running")
@@ -131,13 +131,13 @@ class Job:
         self._view.show(self._status, hosts, SYSTEM_CLOCK.now())
 
     def _add(self, hosts: list[Host]) -> list[str]:
-        """Starts those that are not taking part, or no longer, and returns their names."""
+        """Starts those that are not taking part, or no longer, and returns their labels."""
         added = []
         for host in hosts:
             if host.label not in self._workers or self._workers[host.label][1].done():
                 worker = Worker(host, self._script, self._center, self._folder, self._cargo, self._view)
                 self._workers[host.label] = (worker, asyncio.create_task(worker.run()))
-                added.append(host.name)
+                added.append(host.label)
         return added
 
     async def _let_scripts_finish(self) -> None:
@@ -169,7 +169,7 @@ class Job:
             worker = next(worker for worker in workers if worker.course.is_failing)
             raise ExchangeError(f"{verdict}. The end of {worker.log.path}:\n\n{worker.last_failure}")
         if verdict == Verdict.NO_HOST:
-            causes = "".join(f"\n  {worker.host.name}: {worker.course.detail}" for worker in workers)
+            causes = "".join(f"\n  {worker.host.label}: {worker.course.detail}" for worker in workers)
             raise ExchangeError(f"{verdict}:{causes}")
         if summary:
             raise ExchangeError(f"{verdict}, but the job is not finished. The same command resumes it.")
@@ -185,12 +185,12 @@ class Job:
         """The job has finished, but a script may have failed after its training, or saved files of its own."""
         for worker, _ in self._workers.values():
             if worker.last_failure is not None:
-                self._view.say(f"Warning: the script failed on {worker.host.name}. The end of {worker.log.path}:")
+                self._view.say(f"Warning: the script failed on {worker.host.label}. The end of {worker.log.path}:")
                 self._view.say(worker.last_failure)
             if worker.folder:
-                self._view.say(f"{worker.host.name}: any files that the script wrote stay there, in {worker.folder}")
+                self._view.say(f"{worker.host.label}: any files that the script wrote stay there, in {worker.folder}")
             else:
-                self._view.say(f"Warning: {worker.host.name} took no part ({worker.course.state}).")
+                self._view.say(f"Warning: {worker.host.label} took no part ({worker.course.state}).")
 
     async def _export(self) -> None:
         """A loop without `ElasticSampler` has no budget at the center. Its job is over when its scripts are."""

@@ -136,4 +136,4 @@ class Worker:
         self._say(f"{self.course.state}: {self.course.detail}{more}")
 
     def _say(self, text: str) -> None:
-        self._view.say(f"{self.host.name}: {text}")
+        self._view.say(f"{self.host.label}: {text}")
