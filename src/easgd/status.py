@@ -20,7 +20,7 @@ from typing import Any
 
 from easgd.cli import owner
 from easgd.cli.command import exit_code, new_parser
-from easgd.cli.launched import PRIVATE
+from easgd.cli.launched import PRIVATE, running_center
 from easgd.protocol import messages as m
 from easgd.protocol.security import Address, Keys
 from easgd.reporting import gains
@@ -98,9 +98,18 @@ def _has_ended(status: dict[str, Any]) -> bool:
     return bool(status["job"]) and status["job"]["status"] != "running"
 
 
-def watch(address: Address, keys: Keys | None, arguments: argparse.Namespace) -> None:
+def _is_launch_over(folder: Path) -> bool:
+    """A launcher outlives its center for as long as the scripts go on. Any other summary may be an earlier launch's."""
+    if not folder.is_dir():
+        return False
+    return running_center(folder) is None or bool((summary := Summary.read(folder)) and summary.succeeded)
+
+
+def watch(
+    status: dict[str, Any], address: Address, keys: Keys | None, folder: Path, arguments: argparse.Namespace
+) -> None:
     """Until the job ends. A center that has answered once may be restarting, so it is asked again."""
-    status, text = ask(address, keys, arguments.timeout), ""
+    text = ""
     while True:
         text = text or (json.dumps(status) if arguments.json else f"{time.strftime('%X')}  {render(status)}\n")
         print(CLEAR_SCREEN * (sys.stdout.isatty() and not arguments.json) + text, flush=True)
@@ -111,16 +120,19 @@ def watch(address: Address, keys: Keys | None, arguments: argparse.Namespace) ->
             try:
                 status, text = ask(address, keys, arguments.timeout), ""
             except ExchangeError as error:
+                if _is_launch_over(folder):
+                    return show_summary(folder, arguments.json, indent=None)
                 text = json.dumps({"error": str(error)}) if arguments.json else f"{time.strftime('%X')}  {error}\n"
                 break
             if _has_ended(status):
                 break
 
 
-def show_summary(folder: Path, as_json: bool) -> None:
+def show_summary(folder: Path, as_json: bool, indent: int | None = 2) -> None:
     """With no launch running there, only a finished job is healthy."""
     if summary := Summary.read(folder):
-        print(json.dumps({"job": asdict(summary)}, indent=2) if as_json else owner.printable(summary.describe(folder)))
+        text = json.dumps({"job": asdict(summary)}, indent=indent) if as_json else summary.describe(folder)
+        print(owner.printable(text))
     if summary and summary.succeeded:
         return
     if summary and summary.error:
@@ -145,9 +157,15 @@ def main() -> int:
         if isinstance(center := owner.center_or_folder(arguments.address, arguments.token_file), Path):
             return show_summary(center, arguments.json)
         address, keys = center
+        folder = Path(arguments.address).expanduser()
+        try:
+            status = ask(address, keys, arguments.timeout)
+        except ExchangeError:
+            if _is_launch_over(folder):
+                return show_summary(folder, arguments.json)
+            raise
         if arguments.watch:
-            return watch(address, keys, arguments)
-        status = ask(address, keys, arguments.timeout)
+            return watch(status, address, keys, folder, arguments)
         print(json.dumps(status, indent=2) if arguments.json else render(status), flush=True)
         return check_health(status, arguments.min_workers)
 

@@ -1,8 +1,14 @@
 """What a launch and `easgd status` tell the user."""
 
+import sys
+
 import pytest
 
 from easgd import status
+from easgd.cli import launched
+from easgd.launch.folder import JobFolder
+from easgd.protocol.security import Address
+from easgd.reporting.summary import Summary
 from easgd.util.errors import ExchangeError
 from support.processes import wait_until
 
@@ -27,3 +33,60 @@ def test_two_workers_of_one_host_have_the_names_that_the_status_shows(rig):
     assert names == {"local", "local_2"}
     for name in names:
         assert f"\n{name}: joined the job" in launcher.output and f"\n{name}: any files" in launcher.output
+
+
+@pytest.fixture
+def running(tmp_path, monkeypatch):
+    """A running launch's folder, which `easgd status` is given."""
+    folder = JobFolder(tmp_path / "job", ["tiny.py"], None)
+    assert folder.try_to_lock()
+    folder.publish(Address("127.0.0.1", 1))  # never dialled: each test replaces `ask`
+    monkeypatch.setattr(sys, "argv", ["status", str(folder.path)])
+    yield folder
+    folder.release()
+
+
+def end(folder, outcome):
+    Summary(outcome, 2, 40, 0, 640, 1.0, 0).write(folder.path)
+
+
+def no_answer(*_):
+    raise ExchangeError("cannot reach the center")
+
+
+@pytest.mark.parametrize("watches", [False, True])
+@pytest.mark.parametrize("scripts_go_on", [False, True])
+def test_a_job_that_ends_while_it_is_asked_is_shown_as_finished(running, monkeypatch, capsys, watches, scripts_go_on):
+    answers = [{"seeded": False, "job": None}] * watches
+
+    def ask(*_):
+        if answers:
+            return answers.pop()
+        assert running.summary() is None, "it asks again after the job's end"
+        end(running, "completed")
+        if not scripts_go_on:
+            running.release()
+        return no_answer()
+
+    monkeypatch.setattr(status, "ask", ask)
+    sys.argv += ["--watch", "--every", "0.001"] * watches
+    assert status.main() == 0 and "Completed after 40 steps" in capsys.readouterr().out
+
+
+def test_a_launch_that_ends_while_its_token_is_read_is_shown_as_finished(running, monkeypatch, capsys):
+    find = launched.Keys.find
+
+    def end_and_find(path):
+        end(running, "completed")
+        running.withdraw()
+        return find(path)
+
+    monkeypatch.setattr(status, "ask", no_answer)
+    monkeypatch.setattr(launched.Keys, "find", end_and_find)
+    assert status.main() == 0 and "Completed after 40 steps" in capsys.readouterr().out
+
+
+def test_an_earlier_launchs_summary_does_not_stand_for_a_silent_center(running, monkeypatch, capsys):
+    end(running, "interrupted")
+    monkeypatch.setattr(status, "ask", no_answer)
+    assert status.main() == 1 and capsys.readouterr() == ("", "easgd: error: cannot reach the center\n")

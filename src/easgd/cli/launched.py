@@ -1,10 +1,12 @@
 """Finding the center of a running launch from the launch's folder."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from easgd.protocol.security import Address, Keys
+from easgd.util.errors import UsageError
 
 PRIVATE = ".launch"
 """The part of the folder that belongs to the launcher."""
@@ -16,10 +18,13 @@ def launch_lock(folder: Path) -> FileLock:
 
 
 def running_center(folder: Path) -> tuple[Address, Keys | None] | None:
-    if not (folder / PRIVATE / "address").is_file():
+    if not (address := folder / PRIVATE / "address").is_file():
         return None
+    with suppress(Timeout), launch_lock(folder).acquire(timeout=0):
+        return None  # a launcher that was killed has left its address behind
     try:
-        with launch_lock(folder).acquire(timeout=0):
-            return None  # a launcher that was killed has left its address behind
-    except Timeout:
-        return Address.parse((folder / PRIVATE / "address").read_text()), Keys.find(folder / PRIVATE / "token")
+        return Address.parse(address.read_text()), Keys.find(folder / PRIVATE / "token")
+    except (OSError, UsageError):
+        if address.is_file():
+            raise
+        return None  # the launch has ended meanwhile
