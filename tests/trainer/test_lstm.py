@@ -1,21 +1,33 @@
 """The main job: its model, its data and its result."""
 
+import json
 from collections import Counter
+from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from torch import nn
 
+from benchmarks.simulator.network import Route
+from easgd.cli.settings import load
 from easgd.data import icd10
 from easgd.data.cache import cached
 from easgd.data.tokens import TokenRows, train_tokenizer
 from easgd.tasks.classification import classification_metrics, classification_totals
 from easgd.tasks.models.lstm import LSTMClassifier, LSTMConfig
+from easgd.training.jobs.leased import LeasedJob
+from easgd.training.progress import Progress
+from easgd.training.worker import Worker
 from support import runs
 from support.processes import command, torchrun
+from support.simulation import Simulation
 
+MAIN_JOB = ["+experiment=lstm", "backend=cpu", "eval.every_epochs=2"]
+ON_A_CENTER = ["easgd.fragments=4", "exchange=server"]
 SMALL = ["model.hidden_size=32", "model.embedding_size=64", "model.dropout=0.3", "optimizer.lr=0.02"]
 
 
@@ -98,20 +110,47 @@ def test_a_sparse_embedding_trains_with_momentum_sgd(tmp_path):
     assert test["accuracy"] > 1.5 * test["majority_baseline"]
 
 
+def run_the_main_job(folder, workers, *settings):
+    launch = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={workers}"]
+    job = torchrun(*launch, "-m", "easgd.train", *MAIN_JOB, *settings, f"run.dir={folder}")
+    assert job.wait() == 0, job.output
+    return runs.summary(folder)
+
+
 @pytest.mark.e2e
 @pytest.mark.parametrize(
     ("workers", "settings"),
-    # A smaller model saves time, and ends just above the mark. So only the runs that repeat exactly have it.
-    [
-        (1, [*SMALL, "train.epochs=4"]),
-        (2, [*SMALL, "easgd.fragments=4", "train.epochs=6"]),
-        (2, ["easgd.fragments=4", "exchange=server", "train.epochs=6"]),
-    ],
-    ids=["bare", "allreduce", "server"],
+    # A smaller model saves time, and ends just above the mark. These runs repeat exactly.
+    [(1, ["train.epochs=4"]), (2, ["easgd.fragments=4", "train.epochs=6"])],
+    ids=["bare", "allreduce"],
 )
 def test_the_main_job_reaches_73_percent(tmp_path, workers, settings):
-    launch = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={workers}"]
-    settings = [*settings, "eval.every_epochs=2"]
-    job = torchrun(*launch, "-m", "easgd.train", "+experiment=lstm", "backend=cpu", *settings, f"run.dir={tmp_path}")
-    assert job.wait() == 0, job.output
-    assert runs.summary(tmp_path)["metrics"]["test"]["accuracy"] >= 0.73
+    assert run_the_main_job(tmp_path, workers, *SMALL, *settings)["metrics"]["test"]["accuracy"] >= 0.73
+
+
+def test_the_main_job_reaches_73_percent_on_a_center(tmp_path):
+    """Its accuracy depends on the order in which the updates arrive, which only the virtual clock repeats."""
+
+    def work(name, step_seconds):
+        config, build_task = load([*MAIN_JOB, *ON_A_CENTER, "train.epochs=6", "checkpoint.every_seconds=null"])
+        worker = Worker(config, build_task(), torch.device("cpu"), name)
+        worker.local.register_step_pre_hook(lambda *_: world.clock.sleep(step_seconds))
+        with closing(world.connector(name, Route(round_trip=0.002)).dial(config.exchange.timeout)) as driver:
+            job = LeasedJob(worker, driver, tmp_path / name, Progress(visible=False))
+            job.join()
+            return job.run(stop=False)
+
+    with Simulation() as world:
+        workers = [world.clock.start(partial(work, *worker)) for worker in (("a", 0.02), ("b", 0.023))]
+        summary, _ = map(world.clock.result, workers)
+    assert summary.status == "completed" and min(summary.work["a"], summary.work["b"]) > 0.4
+    assert summary.metrics["test"]["accuracy"] >= 0.73
+
+
+@pytest.mark.e2e
+def test_real_processes_take_the_main_job_on_a_center_to_its_export(tmp_path):
+    summary = run_the_main_job(tmp_path, 2, *SMALL, *ON_A_CENTER, "train.epochs=1")
+    assert (summary["status"], summary["samples"]) == ("completed", 7805)
+    assert summary["metrics"].keys() == {"val", "test"}
+    assert len(json.loads((tmp_path / "model" / "labels.json").read_text())) == 21
+    assert all(weights.isfinite().all() for weights in load_file(tmp_path / "model" / "model.safetensors").values())
