@@ -13,8 +13,7 @@ import argparse
 import sys
 import uuid
 from pathlib import Path
-
-import msgspec
+from typing import Any
 
 from easgd.cli import owner
 from easgd.cli.command import exit_code, new_parser
@@ -26,7 +25,7 @@ from easgd.util.errors import ExchangeError, UsageError
 def order_of(action: str, words: list[str]) -> m.Order:
     if not all(word.isprintable() for word in words):
         raise UsageError("an argument has characters that cannot be printed")
-    fields: dict[str, object] = {"id": uuid.uuid4().hex, "action": action}
+    fields: dict[str, Any] = {"id": uuid.uuid4().hex, "action": action}
     if action == "set":
         if not words or not all("=" in word for word in words):
             raise UsageError("set takes one or more settings, such as train.epochs=30")
@@ -37,10 +36,7 @@ def order_of(action: str, words: list[str]) -> m.Order:
         raise UsageError("retire takes one worker's name" if action == "retire" else "finish takes no arguments")
     elif words:
         fields["worker"] = words[0]
-    try:
-        return msgspec.convert(fields, m.Order)
-    except msgspec.ValidationError:
-        raise UsageError("an argument is too long") from None
+    return m.Order(**fields)
 
 
 def control(arguments: argparse.Namespace) -> None:

@@ -29,7 +29,9 @@ def test_two_workers_of_one_host_have_the_names_that_the_status_shows(rig):
     launcher = rig.launch("local,local", "tiny.py", 100_000, 0.02)
     rig.wait_for(launcher, ": joined the job", times=2)
     names = {worker["id"] for worker in wait_until(rig.status, "the center to answer")["workers"]}
-    assert rig.easgd("control", rig.job, "finish").wait() == launcher.wait() == 0, launcher.output
+    control = rig.easgd("control", rig.job, "finish")
+    assert control.wait() == 0, control.output
+    assert launcher.wait() == 0, launcher.output
     assert names == {"local", "local_2"}
     for name in names:
         assert f"\n{name}: joined the job" in launcher.output and f"\n{name}: any files" in launcher.output

@@ -16,6 +16,7 @@ import yaml
 from safetensors.torch import load_file
 
 import easgd
+from easgd.control import order_of
 from easgd.util import ticker
 from support import runs
 from support.centers import Center, Proxy
@@ -121,6 +122,10 @@ def test_a_slow_join_shows_its_progress_and_a_plain_loops_pull_has_its_weights_b
 )
 def test_bad_input_gets_a_short_error(tmp_path, arguments, message):
     assert message in run(*arguments.format(tmp=tmp_path).split(), code=2) and not list(tmp_path.iterdir())
+
+
+def test_an_order_is_built_from_its_words():
+    assert order_of("set", ["a=1"]).settings == {"a": "1"} and order_of("retire", ["attic"]).worker == "attic"
 
 
 def test_the_easgd_command_asks_a_center_without_loading_torch(tmp_path):
