@@ -1,6 +1,7 @@
 """The streaming rule: its flow control, and real ranks over the all-reduce."""
 
 import logging
+import random
 import time
 
 import pytest
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import easgd
-from easgd.rules.pacing import MAX_RESTING_PERIOD, OVERHEAD, FlowControl, Throttle
+from easgd.rules.pacing import MAX_RESTING_PERIOD, OVERHEAD, FlowControl, Throttle, Transit
 from easgd.rules.streaming import SHORT_PERIOD_STEPS, Merge, Part, lead_steps_for, shares_of
 from support.models import flat, heard_warnings, mlp, poisoned, take_steps
 from support.processes import run_ranks, start_ranks
@@ -18,17 +19,20 @@ from support.toy import die
 BITS = {"int2": 2, "int4": 4, "int8": 8, "float32": 32}
 
 
-def drive(flow, steps_per_fragment, latency, steps=3000, start=0):
-    """A link that takes that long for a fragment in 2 bits. Returns its share of busy time, and the mean delay."""
+def drive(flow, steps_per_fragment, latency, steps=3000, start=0, stall=lambda: 0.0):
+    """A link that takes that long for a fragment in 2 bits. Returns its share of busy time, and the mean delay.
+
+    A step lasts a second. `stall` gives what a busy processor adds to a fragment's time."""
     in_flight, free_at, busy, delays = [], 0.0, 0.0, []
     for step in range(start, start + steps):
         while in_flight and in_flight[0][1] <= step:
-            flow.note_back(sent_at := in_flight.pop(0)[0], step)
+            sent_at, back_at = in_flight.pop(0)
+            flow.note_back(sent_at, step, Transit(back_at - sent_at), 1.0)
             delays.append(step - sent_at)
         while flow.has_room(len(in_flight)):
             busy += (seconds := steps_per_fragment * BITS[flow.wire] / 2)
             free_at = max(free_at, step) + seconds
-            in_flight.append((step, free_at + seconds + latency))
+            in_flight.append((step, free_at + seconds + latency + stall()))
     return busy / steps, sum(delays) / len(delays)
 
 
@@ -36,6 +40,19 @@ def drive(flow, steps_per_fragment, latency, steps=3000, start=0):
 def test_a_slow_link_is_kept_busy_with_a_short_queue(seconds, latency):
     busy, delay = drive(flow := FlowControl(16, None), seconds, latency)
     assert busy > 0.85 and delay < 3 * seconds + latency + 1 and flow.wire == "int2"
+
+
+def test_the_link_is_busy_within_a_few_round_trips():
+    busy, _ = drive(FlowControl(9, None), 1.1, 1, steps=40)
+    assert busy > 0.85
+
+
+def test_stalls_now_and_then_do_not_shrink_the_window():
+    chance, flow = random.Random(0), FlowControl(5, None)
+    drive(flow, 2.2, 1, steps=50)
+    for start in range(50, 3000, 50):
+        drive(flow, 2.2, 1, steps=50, start=start, stall=lambda: chance.choice([0, 0, 0, 0, 0, 3]))
+        assert flow.window == 3
 
 
 def test_the_encoding_follows_a_link_that_changes():

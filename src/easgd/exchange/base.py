@@ -22,7 +22,7 @@ from easgd.exchange.state import ElasticState
 from easgd.rules.delayed import DelayedCoupling
 from easgd.rules.elastic import Coupling, Rates
 from easgd.rules.guard import Yardstick
-from easgd.rules.pacing import Period, Schedule, streaming_fragment_count
+from easgd.rules.pacing import Period, Schedule, Transit, streaming_fragment_count
 from easgd.rules.streaming import StreamingCoupling
 from easgd.util.errors import UsageError
 
@@ -241,8 +241,8 @@ class StreamingExchange(Exchange, Protocol):
     def is_back(self, fragment: Fragment) -> bool:
         """Whether `collect` would return at once."""
 
-    def held_seconds(self, fragment: Fragment) -> float:
-        """For how long one that is back was held, if that is known."""
+    def transit(self, fragment: Fragment) -> Transit:
+        """Of one that has just come back."""
 
     def begin_last_round(self, fragment: Fragment) -> bool:
         """Whether the last round, in a fine encoding, may begin with that fragment, which has been collected.

@@ -15,7 +15,7 @@ from easgd.optim.delayed import DelayedStepper
 from easgd.optim.local import LocalStep
 from easgd.reporting import gains
 from easgd.rules.elastic import Rates
-from easgd.rules.pacing import FlowControl, Throttle
+from easgd.rules.pacing import FlowControl, Throttle, Transit
 from easgd.rules.streaming import Effort, alpha_after_absence, alpha_for
 
 logger = logging.getLogger("easgd")
@@ -125,15 +125,13 @@ class StreamingStepper(DelayedStepper):
 
     def _pull_what_is_back(self, step: int) -> None:
         """With a fixed delay it only notes their arrival."""
-        seconds = self._step_seconds
         for fragment in takewhile(self.exchange.is_back, self._in_phase(Phase.IN_FLIGHT)):
             own = self.context.states[fragment.index]
             own.note("arrive")
-            held = self.exchange.held_seconds(fragment) / seconds if seconds else 0.0
-            self._flow.note_back(own.sent_at, step, held)
+            self._flow.note_back(own.sent_at, step, self.exchange.transit(fragment), self._step_seconds)
         self.exchange.wish = self._flow.wire
         if self.context.options.follows_link:  # with a fixed period, holding a fragment back could hold up a step
-            self.exchange.patience = self._flow.patience * seconds
+            self.exchange.patience = self._flow.patience
         for fragment in self._in_phase(Phase.BACK) if self._coupling.delay is None else ():
             self._collect_and_pull(fragment)
 
@@ -142,7 +140,9 @@ class StreamingStepper(DelayedStepper):
         is_late = own.phase is Phase.IN_FLIGHT
         collected = super()._collect(fragment, last)
         if collected and is_late:  # it has been waited for, and counts as having taken twice as long
-            self._flow.note_back(own.sent_at, 2 * self.state.step - own.sent_at)
+            steps = 2 * (self.state.step - own.sent_at)
+            seconds = self._step_seconds
+            self._flow.note_back(own.sent_at, own.sent_at + steps, Transit(steps * seconds), seconds)
         if collected is None:
             return None
         # With a given delay, alpha must not depend on when a fragment happens to be back.

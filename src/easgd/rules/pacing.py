@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from numbers import Integral
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from easgd.core.fragments import MAX_AUTO_FRAGMENTS
 from easgd.core.wire import Wire
@@ -34,10 +34,11 @@ QUIET_SECONDS = 5.0
 WIRES: tuple[Wire, ...] = ("int2", "int4", "int8", "float32")
 SHORT_QUEUE = 0.25
 LONG_QUEUE = 0.75
-QUICK_DELAY = 2
+QUICK_DELAY = 1.5
 """In steps. If fragments take longer and fill the window, a finer encoding would lengthen the period."""
 MAX_HELD = 1.25
 """A worker with more fragments than this waiting for the others is ahead of them, and should send later."""
+
 MIN_SAMPLES = 3
 MIN_BACKOFF = 8
 MAX_BACKOFF = 64
@@ -162,13 +163,23 @@ def streaming_fragment_count(size: int, has_server: bool) -> int:
     return max(1, min(MAX_AUTO_FRAGMENTS, size // MIN_STREAMING_VALUES) // 2)
 
 
+class Transit(NamedTuple):
+    """The seconds for which a fragment was on the link, and for which the center held it back for other workers."""
+
+    on_link: float
+    held: float = 0.0
+
+
 class FlowControl:
     """The streaming rule's choice of how many fragments to keep on their way, and in which encoding.
 
     A fragment is sent when another has come back, so the period is whatever time the link needs for all of them. Too
     small a window leaves the link idle, and too large a one fills a queue and delays every pull. As in TCP Vegas, the
-    delay tells which it is: of `window` fragments that take `delay` steps where an idle link takes `base`, window (1 -
-    base / delay) are waiting in a queue. Delays count in steps, because a pull can only be made between two.
+    delay tells which it is: of `window` fragments that take `delay` where an idle link takes `base`,
+    window (1 - base / delay) are waiting in a queue.
+
+    That delay is the quickest of the last few, in seconds on the link. A standing queue delays every fragment, while a
+    stalled processor delays only some, and a run of short steps none. So neither of those shrinks the window.
 
     | The queue is | And                                      | So                 |
     |--------------|------------------------------------------|--------------------|
@@ -187,7 +198,9 @@ class FlowControl:
         self.window = 1
         self.delay = 0.0
         self._base = math.inf
-        self._delays: list[tuple[int, float]] = []
+        self._samples: list[tuple[int, float, float]] = []
+        self._is_starting = True
+        """Until it first backs off, the window may grow with each round trip."""
         self._changed_at = 0
         self._was_full = False
         self._rest = 0
@@ -201,7 +214,7 @@ class FlowControl:
 
     @property
     def patience(self) -> float:
-        """In steps. Waiting for the other workers may double a fragment's delay, and no more."""
+        """In seconds. Waiting for the other workers may double a fragment's delay, and no more."""
         return self._base if self.delay else 0.0
 
     def has_room(self, in_flight: int) -> bool:
@@ -209,24 +222,29 @@ class FlowControl:
         self._was_full |= in_flight >= self.window
         return in_flight < self.window
 
-    def note_back(self, sent_at: int, now: int, held: float = 0.0) -> None:
-        """For `held` of those steps it waited at the center for other workers, and not for the link."""
-        if sent_at >= self._changed_at:
-            self._delays.append((max(1, now - sent_at), held))
-        if len(self._delays) >= max(MIN_SAMPLES, 2 * self.window):
-            self.delay, held = map(statistics.fmean, zip(*self._delays, strict=True))
+    def note_back(self, sent_at: int, now: int, transit: Transit, step_seconds: float) -> None:
+        if sent_at < self._changed_at:
+            return
+        self._samples.append((max(1, now - sent_at), *transit))
+        is_opening = self._is_starting and self._was_full and self.window < self._max_window
+        if len(self._samples) >= (self.window if is_opening else max(MIN_SAMPLES, 2 * self.window)):
+            steps, on_link, held = zip(*self._samples, strict=True)
+            self.delay = statistics.fmean(steps)
             before = self.window, self._level
-            self._decide(max(1.0, self.delay - held))
-            self._delays = []
+            # Whatever is back within one step is back at once.
+            self._decide(max(step_seconds, min(on_link)), statistics.fmean(held), step_seconds)
+            self._samples = []
             self._was_full = False
             if (self.window, self._level) != before:
                 self._changed_at = now
+            self._is_starting &= (self.window, self._level) >= before
 
-    def _decide(self, on_link: float) -> None:
+    def _decide(self, on_link: float, held_seconds: float, step_seconds: float) -> None:
         # With the least possible on its way, any delay is the link's own. So a link that has slowed is measured anew.
         self._base = on_link if self.window == 1 and not self._level else min(self._base, on_link)
-        queue = max(2, self.window) * (on_link - self._base) / self.delay
-        held = self.window * (1 - on_link / self.delay)
+        seconds = max(self.delay * step_seconds, on_link + held_seconds, 1e-9)
+        queue = max(2, self.window) * (on_link - max(self._base, step_seconds)) / seconds
+        held = self.window * held_seconds / seconds
         if queue > LONG_QUEUE and not self._level and self.window == 2 < self._fragments - 1:
             # One goes up while the other comes down, so the delay is the link's own. Backing off would idle half of it.
             self._base = on_link
@@ -241,11 +259,11 @@ class FlowControl:
             self.window -= 1
         elif self._rest:
             self._rest -= 1
-        elif queue < SHORT_QUEUE and held < MAX_HELD / 2:
+        elif queue < SHORT_QUEUE and (self._is_starting or held < MAX_HELD / 2):
             self._backoff = max(MIN_BACKOFF, self._backoff - 1)
             if self._was_full and self.window < self._max_window:
                 self.window += 1
-            elif not self._was_full or on_link <= QUICK_DELAY:
+            elif not self._was_full or on_link <= QUICK_DELAY * step_seconds:
                 self._level = min(self._level + 1, len(self._wires) - 1)
 
 

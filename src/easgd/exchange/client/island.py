@@ -19,7 +19,7 @@ from easgd.exchange.client.store import LocalStore, Store
 from easgd.exchange.client.streaming import StreamingServerExchange
 from easgd.exchange.client.transfer_lane import OtherOrderError
 from easgd.protocol import messages as m
-from easgd.rules.pacing import WIRES
+from easgd.rules.pacing import WIRES, Transit
 
 T = TypeVar("T")
 
@@ -108,8 +108,8 @@ class IslandExchange:
     def is_back(self, fragment: Fragment) -> bool:
         return self._ask("looking for arrivals", lambda leader: leader.is_back(fragment))
 
-    def held_seconds(self, fragment: Fragment) -> float:
-        return self._ask("looking for arrivals", lambda leader: leader.held_seconds(fragment))
+    def transit(self, fragment: Fragment) -> Transit:
+        return self._ask("looking for arrivals", lambda leader: leader.transit(fragment))
 
     def begin_last_round(self, fragment: Fragment) -> bool:
         return self._ask("finishing", lambda leader: leader.begin_last_round(fragment))

@@ -16,7 +16,7 @@ from easgd.exchange.client.transfers import Call, Delivery, Target, push_and_fol
 from easgd.exchange.fragment_state import Traffic
 from easgd.protocol import messages as m
 from easgd.rules.elastic import Rates
-from easgd.rules.pacing import WIRES
+from easgd.rules.pacing import WIRES, Transit
 
 CODECS = {wire: Codec(wire) for wire in BITS}
 QUICK_SECONDS = 2.0
@@ -46,9 +46,10 @@ class StreamingServerExchange(ServerExchange):
             return self.is_back(fragment)
         return True
 
-    def held_seconds(self, fragment: Fragment) -> float:
+    def transit(self, fragment: Fragment) -> Transit:
         delivery = self._start_fetch(fragment).result()
-        return float(delivery.first_reply.held) if delivery else 0.0
+        assert delivery
+        return Transit(delivery.seconds - delivery.first_reply.held, delivery.first_reply.held)
 
     def begin_last_round(self, fragment: Fragment) -> bool:
         self._is_last_round = True
@@ -98,7 +99,8 @@ class StreamingServerExchange(ServerExchange):
         delivery = traffic.fetched.delivery
         reply = delivery.last_reply
         if reply.is_step and reply.wire:
-            traffic.exact_seconds = delivery.busy_seconds / 2 * 32 / BITS[reply.wire]  # half of it was the push
+            # The push took half of the time, unless it went up while another fragment came down.
+            traffic.exact_seconds = min(delivery.busy_seconds, delivery.seconds / 2) * 32 / BITS[reply.wire]
         self.share = reply.share
         self.momentum = reply.momentum
         return self._context.options.coupling.rates(reply.workers)

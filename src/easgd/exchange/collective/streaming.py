@@ -31,7 +31,7 @@ from easgd.exchange.collective.reducers import (
     sampled_blocks,
 )
 from easgd.exchange.state import GAUGE
-from easgd.rules.pacing import WIRES
+from easgd.rules.pacing import WIRES, Transit
 from easgd.rules.step_length import Gauge, fast_drift
 from easgd.util.clock import Timer
 from easgd.util.errors import ExchangeError
@@ -106,8 +106,9 @@ class StreamingAllReduce(AllReduceExchange):
             logger.warning("No exchange has ended for %.0f s, as a rank takes no steps. %s.", seconds, SYNCHRONIZE)
         return False
 
-    def held_seconds(self, fragment: Fragment) -> float:
-        return 0.0
+    def transit(self, fragment: Fragment) -> Transit:
+        """Up to now, which is less than a step too long."""
+        return Transit(self._context.island.decide("reading the clock", lambda: self._since_sending[fragment].seconds))
 
     def begin_last_round(self, fragment: Fragment) -> bool:
         self._is_finishing = True
