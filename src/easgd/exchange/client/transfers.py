@@ -94,7 +94,7 @@ class Push:
                 fragment.start + span.start,
                 self.rate,
                 self.fetched_version,
-                float(f"{distance:.4g}"),
+                float(f"{distance:.7g}"),  # a float32 has no more digits to send
                 wire,
                 size=span.stop - span.start,
                 work=self.work,
