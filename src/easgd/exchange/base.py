@@ -178,6 +178,8 @@ class Update:
     work: float = 0.0
     lead_steps: float = 0.0
     """Under the streaming rule, the steps in it, and for how long its link would have the center follow one worker."""
+    takes_gain: bool = False
+    """Its steps were taken at the learning rate times the streaming rule's gain."""
     number: int = 0
     """By which an island's leader asks the other ranks for their stripes."""
 
@@ -235,8 +237,10 @@ class StreamingExchange(Exchange, Protocol):
     patience: float
     """For how many seconds a fragment may be held back for the other workers' updates. The stepper sets it."""
     share: float
-    momentum: float
-    """This worker's part in the center's last move, and that move's length less 1, as a multiple of the mean update."""
+    """This worker's part in the center's last move."""
+    step_length: float
+    gain: float
+    """See `rules.arrivals.Length`. The gain changes only in `collect`."""
 
     def is_back(self, fragment: Fragment) -> bool:
         """Whether `collect` would return at once."""

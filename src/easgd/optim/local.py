@@ -1,6 +1,7 @@
 """A worker's own step between exchanges: the paper's momentum SGD, and driving any other optimizer."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Real
 from types import MappingProxyType
 from typing import Any
@@ -165,6 +166,26 @@ class LocalStep:
     def has_rate(self) -> bool:
         """False if every learning rate is zero."""
         return any(_rate(group.get("lr")) for group in self.optimizer.param_groups)
+
+    @property
+    def has_bounded_steps(self) -> bool:
+        """As Adam, Lion, Muon and RMSprop have, whose steps are about as long as the rate whatever the gradient."""
+        return all(
+            ("betas" in group or "eps" in group) and isinstance(group.get("lr"), Real | Tensor)
+            for group in self.optimizer.param_groups
+        )
+
+    @contextmanager
+    def at_rate_times(self, factor: float) -> Iterator[None]:
+        """Only during a step, so that schedulers, logs and checkpoints see the user's own rate."""
+        rates = [(group, group["lr"]) for group in self.optimizer.param_groups] if factor != 1 else []
+        for group, rate in rates:
+            group["lr"] = rate * factor
+        try:
+            yield
+        finally:
+            for group, rate in rates:
+                group["lr"] = rate
 
     def forget(self) -> None:
         """Drop the momentum and gradients of weights that have just been replaced."""

@@ -22,6 +22,8 @@ logger = logging.getLogger("easgd")
 
 FIRST_REPORT_PERIODS = 8
 RECENT_PERIODS = 5
+GAIN_PERIODS = 2
+"""A worker that hears nothing for so many periods goes back to its own rate, as nobody averages its steps."""
 
 
 class StreamingStepper(DelayedStepper):
@@ -32,6 +34,8 @@ class StreamingStepper(DelayedStepper):
         count = len(context.fragments)
         codec = context.options.codec
         self._flow = FlowControl(count, codec.wire if codec else None)
+        self._takes_gain = local.has_bounded_steps
+        self._heard_at = self.state.step
         self._read_clocks()
         self._throttle = Throttle(count, self._spent_seconds)
         for fragment, own in zip(context.fragments, context.states, strict=True):
@@ -39,7 +43,7 @@ class StreamingStepper(DelayedStepper):
             if fragment.start in self.state.delayed.pull_at:
                 own.note("arrive")
         self._is_adaptive = context.streaming_coupling.is_adaptive
-        self._effort = Effort([min(own.sent_at, self.schedule.tau) for own in context.states], self._is_adaptive)
+        self._effort = Effort([min(own.sent_at, self.schedule.tau) for own in context.states])
         self._periods: deque[int] = deque(maxlen=RECENT_PERIODS)
         self._short_since = self.state.step
         """Since this step, there have been several workers, and the center's step has been short."""
@@ -50,8 +54,14 @@ class StreamingStepper(DelayedStepper):
 
     def _read_clocks(self) -> None:
         """An island goes by its leader's."""
-        own = self.context.stopwatch.step_seconds, self.context.counters.exchange_seconds, self.exchange.momentum
-        self._step_seconds, self._spent_seconds, self._momentum = self.island.decide("reading the clock", lambda: own)
+        exchange = self.exchange
+        own = self.context.stopwatch.step_seconds, self.context.counters.exchange_seconds
+        agreed = self.island.decide("reading the clock", lambda: (*own, exchange.step_length, exchange.gain))
+        self._step_seconds, self._spent_seconds, self._step_length, self._gain = agreed
+
+    def _rate_factor(self) -> float:
+        is_fresh = self.state.step - self._heard_at <= GAIN_PERIODS * self.schedule.tau
+        return self._gain if self._takes_gain and is_fresh else 1.0
 
     def _last_turn(self, fragment: Fragment) -> int:
         """Before the state was loaded. If the clock decided that, it is unknown, but some progress may be unsent."""
@@ -98,8 +108,9 @@ class StreamingStepper(DelayedStepper):
 
     def _step(self, local_step: Callable[[], Any]) -> Any:
         def step_and_pull() -> Any:
-            loss = local_step()
             self._read_clocks()
+            with self.local.at_rate_times(self._rate_factor()):
+                loss = local_step()
             self._pull_what_is_back(self.state.step + 1)
             return loss
 
@@ -145,14 +156,10 @@ class StreamingStepper(DelayedStepper):
             self._flow.note_back(own.sent_at, own.sent_at + steps, Transit(steps * seconds), seconds)
         if collected is None:
             return None
+        self._heard_at = self.state.step
         # With a given delay, alpha must not depend on when a fragment happens to be back.
         delay = self._flow.delay if self._coupling.delay is None else self._coupling.delay
-        if self.context.options.follows_link:
-            away = self._flow.window / len(self.context.fragments)
-        else:
-            away = delay / self.schedule.tau
-        alpha = alpha_for(delay, away, self._is_adaptive)
-        alpha = alpha_after_absence(self._coupling.alpha or alpha, collected.absence)
+        alpha = alpha_after_absence(self._coupling.alpha or alpha_for(delay), collected.absence)
         return collected._replace(rates=Rates(alpha, collected.rates.beta, collected.rates.workers))
 
     def _send(self, update: Update, collected: Round, leaving: bool) -> None:
@@ -161,8 +168,9 @@ class StreamingStepper(DelayedStepper):
         follows_link = self.context.options.follows_link
         update.work = self._effort.note_update(fragment.index, steps, self._step_seconds, follows_link)
         update.lead_steps = self._effort.lead_steps
+        update.takes_gain = self._takes_gain
         super()._send(update, collected, leaving)
-        self.context.counters.step_length = 1 + self._momentum
+        self.context.counters.step_length = self._step_length
         self._wire = update.codec.wire if update.codec else "float32"
         if fragment.index == 0 and steps and self._effort.sent > len(self.context.fragments):
             self._periods.append(steps)
@@ -189,14 +197,14 @@ class StreamingStepper(DelayedStepper):
     def _warn_of_little_gain(self) -> None:
         """Once. A slow link shows after two periods, and a short step only when it has lasted."""
         is_alone = self.context.counters.rates.workers < 2
-        if is_alone or 1 + self._momentum >= gains.SHORT_STEP:
+        if is_alone or self._step_length >= gains.SHORT_STEP:
             self._short_since = self.state.step
         if self._has_warned or is_alone:
             return
         follows_link = self.context.options.follows_link and len(self._periods) > 1
         advice = gains.link_advice(min(self._periods)) if follows_link else None
         if self._is_adaptive and self.state.step - self._short_since >= gains.SETTLED_STEPS:
-            advice = advice or gains.step_advice(1 + self._momentum)
+            advice = advice or gains.step_advice(self._step_length)
         if advice:
             self._has_warned = True
             logger.warning("%s", advice)
@@ -222,7 +230,7 @@ class StreamingStepper(DelayedStepper):
         limit = "what the link needs" if is_link_full else "as short as the arithmetic and the latency allow"
         has_momentum = self.context.streaming_coupling.momentum is not None
         sharing = f"for its part of the work of {rates.workers} worker(s)"
-        if rates.workers > 1 and self.state.step < 2 * self._effort.lead_steps:
+        if rates.workers > 1 and not self._is_adaptive and self.state.step < 2 * self._effort.lead_steps:
             sharing = f"as so long a period favours the fastest worker until step {2 * self._effort.lead_steps:,.0f}"
         choices = [
             f"{count} fragment(s), {reason(options.fragments != 'auto', 'by the size of the model')}",
@@ -233,6 +241,7 @@ class StreamingStepper(DelayedStepper):
             else f"pulls on arrival, after {self._flow.delay:.1f} steps",
             f"alpha={rates.alpha:.2f}, {reason(self._coupling.alpha, 'for that delay')}",
             f"a share of {self.exchange.share:.0%}, {sharing}",
-            f"a center's step of {1 + self._momentum:.1f} mean updates, {reason(has_momentum, 'for the run so far')}",
+            f"a center's step of {self._step_length:.1f} mean updates, {reason(has_momentum, 'for the run so far')}",
+            f"{self._rate_factor():.1f} times the learning rate, which is part of that step",
         ]
         logger.info("Streaming at step %d: %s", self.state.step, "; ".join(choices))

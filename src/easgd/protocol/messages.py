@@ -20,6 +20,7 @@ from msgspec import Meta, Struct
 from easgd import __version__
 from easgd.core.fingerprint import Fingerprint
 from easgd.core.wire import Wire
+from easgd.rules.step_length import MAX_GAIN
 
 VERSION = 4
 _EARLIER_RELEASES = dict.fromkeys((1, 2, 3), "0.1.0")
@@ -275,6 +276,8 @@ class Work(Struct, frozen=True, array_like=True):
     """So many of the center's first values are parameters, and the rest statistics. None is all."""
     frozen: Count = 0
     """The model's other parameters."""
+    takes_gain: bool = False
+    """This worker multiplies its learning rate by the gain. If not, the center adds that length as momentum."""
 
 
 class Push(MemberRequest, frozen=True):
@@ -451,8 +454,9 @@ class Chunk(Reply, frozen=True):
     share: Amount = 0.0
     absence: Amount = 0.0
     """Of this worker's last update; see `rules.arrivals.History`."""
-    momentum: Amount = 0.0
-    """The length of the center's step, less 1."""
+    step_length: Amount = 1.0
+    gain: Annotated[float, Meta(ge=1, le=MAX_GAIN)] = 1.0
+    """See `rules.arrivals.Length`."""
 
 
 class ReportReply(Reply, frozen=True):

@@ -13,8 +13,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from easgd.rules.step_length import Gauge, Lengthening, Team, fast_drift, sample_stride
-from easgd.rules.streaming import Merge, Part, parts_of
+from easgd.rules.shares import Team, parts_of, shares_by_age, shares_by_drift
+from easgd.rules.step_length import Gauge, leverage_of, sample_stride
+from easgd.rules.streaming import Merge
 
 SLACK = 2.0
 """The work that has reached a center is counted in lumps, so it bounds a share only within this factor."""
@@ -126,6 +127,16 @@ class Work(Protocol):
     @property
     def frozen(self) -> int: ...
 
+    @property
+    def takes_gain(self) -> bool: ...
+
+
+class Length(NamedTuple):
+    gain: float
+    """By which workers multiply their learning rates."""
+    total: float
+    """Of the center's move, as a multiple of the mean update that workers would send at their own rates."""
+
 
 class Arrivals:
     """A center's side of the rule, for a model of `size` values. It merges each chunk of an update as it arrives."""
@@ -140,15 +151,18 @@ class Arrivals:
         """The most steps that any worker has taken."""
         self._gauges: dict[tuple[int, int], Gauge] = {}
         """By a chunk's offset and size, since workers may differ in their fragments."""
-        self._momenta: dict[int, float] = {}
-        """By a chunk's offset."""
+        self._lengths: dict[int, Length] = {}
+        """Of each chunk's last move, by its offset."""
         self.is_adaptive = False
         """Whether the job's step is, where a worker leaves the momentum to the center."""
 
     @property
     def step_length(self) -> float | None:
-        """Of the center's last moves, as a multiple of the workers' mean update."""
-        return 1 + statistics.fmean(self._momenta.values()) if self._momenta else None
+        return statistics.fmean(length.total for length in self._lengths.values()) if self._lengths else None
+
+    @property
+    def gain(self) -> float:
+        return statistics.fmean(length.gain for length in self._lengths.values()) if self._lengths else 1.0
 
     def history_from(self, now: float) -> History:
         """For a worker that joins."""
@@ -169,80 +183,85 @@ class Arrivals:
         if self._average is None:
             self._average = gap.new_zeros(self._size)
         parameters = self._size if work.parameters is None else work.parameters
-        part = Part(center, self._average[span], max(0, parameters - offset))
-        merge, training = self.weigh(worker, everyone, work, span, now)
-        if self.is_adaptive and work.momentum is None and part.parameters:
-            gauge = self._observe(offset, gap[: part.parameters], merge)
-            drift = fast_drift(parameters, work.frozen)
-            whole = Lengthening.choose(_team_of(training, worker, work), merge.lead, merge.age, drift, gauge)
-            merge = replace(merge, lengthening=whole.for_one(training.index(worker), 1 - worker.history.absence))
-        move = merge.move([gap], part, work.beta)
-        # The last round asks for no momentum, and says nothing of the job's.
-        if part.parameters and (work.momentum != 0 or offset not in self._momenta):
-            self._momenta[offset] = float(merge.lengthening.gauge.momentum if merge.lengthening else merge.momentum)
-        return move
-
-    def _observe(self, offset: int, gap: Tensor, merge: Merge) -> Gauge:
-        sample = gap[:: sample_stride(len(gap))] * merge.coverage
-        if (key := (offset, len(gap))) not in self._gauges:
-            self._gauges[key] = Gauge(gap.new_zeros(Gauge.size_for(len(sample))))
-        gauge = self._gauges[key]
-        gauge.observe(sample, merge.steps, merge.coverage)
-        return gauge
-
-    def weigh(
-        self, worker: Worker, everyone: Sequence[Worker], work: Work, span: slice, now: float
-    ) -> tuple[Merge, list[Worker]]:
-        """Shares go by the workers' speeds, because the others' updates for the same span of time are yet to come.
-
-        Only those who trained in that span count, so a dead or idle one soon holds nobody back. It returns them too.
-        """
+        learnt = max(0, parameters - offset)
         history = worker.history
-        is_first = span.start not in history.merged
+        is_first = offset not in history.merged
+        since = self._note(worker, work, span, now)
+        training = _training_beside(worker, everyone, since.time, is_first, now)
+        own = training.index(worker)
+        speeds = [_ratio(other.speed, worker.speed) for other in training]
+        team = _team_of(training, speeds, worker, work)
+        steps = team.periods[own]
+        age = torch.tensor(self._age)
+        gain = torch.ones(())
+        if self.is_adaptive:
+            full = float(parts_of(team.work)[own])
+            # Statistics say nothing of the steps, but a chunk of them alone still needs a leader.
+            judged = slice(0, learnt or None, sample_stride(min(learnt, len(gap)) or len(gap)))
+            gauge = self._gauge_for(offset, gap, judged)
+            gauge.observe(gap[judged] * full, steps.clamp(min=1), full)
+            drift = gauge.drift(center[judged], leverage_of(parameters, work.frozen))
+            shares, headroom = shares_by_drift(team, drift.float())
+            gain = gauge.choose_gain(headroom, drift).float()
+        else:
+            shares = shares_by_age(team.work, torch.tensor([other.history.lead_steps for other in training]), age)
+            full = float(shares[own])
+
+        share = float(shares[own])
+        if len(training) > 1 or not work.steps:  # a worker that stood still while others went on has done less
+            expected = (self._rows - since.rows) / sum(speeds)
+            share *= min(1.0, SLACK * work.steps * worker.rows_per_step / max(expected, 1e-9))
+        history.share = _claim(share, worker, everyone, offset, since.time, now)
+        history.absence = max(0.0, 1 - history.share / full) if full else 0.0
+
+        taken = gain if work.takes_gain else torch.ones(())
+        merge = Merge.choose(shares, steps, age, work.momentum, gain / taken)
+        # The last round asks for no momentum, and says nothing of the job's.
+        if learnt and (work.momentum != 0 or offset not in self._lengths):
+            self._lengths[offset] = Length(float(gain), float(taken * (1 + merge.momentum)))
+        merge = replace(merge, shares=[history.share], coverage=history.share)
+        return merge.move([gap], self._average[span], learnt, work.beta)
+
+    def _note(self, worker: Worker, work: Work, span: slice, now: float) -> Mark:
+        """Returns when the update's span of time began."""
+        history = worker.history
         since = history.merged.get(span.start, history.joined)
-        rows = work.steps * worker.rows_per_step
-        self._rows += rows * ((span.stop - span.start) / self._size)
+        self._rows += work.steps * worker.rows_per_step * ((span.stop - span.start) / self._size)
         self._age = max(self._age, work.age)
         history.note_chunk(span.stop, now)
         history.merged[span.start] = Mark(now, self._rows)
         history.period = now - since.time
         history.lead_steps = work.lead_steps
         history.age = work.age
+        return since
 
-        def counts(other: Worker) -> bool:
-            # Workers that start together have sent nothing yet. Later, one that has sent nothing is still joining.
-            is_sending = other.history.is_sending(now) if other.history.last_chunk else is_first
-            return other is worker or (is_sending and _was_training(other, since.time))
-
-        training = sorted(filter(counts, everyone), key=lambda other: other.name)  # so that one of them keeps the lead
-        speeds = [_ratio(other.speed, worker.speed) for other in training]
-        quickest = max(_ratio(other.steps_per_second, worker.steps_per_second) for other in training)
-        whole = Merge.choose(
-            torch.tensor([speed * other.history.trust() for speed, other in zip(speeds, training, strict=True)]),
-            torch.tensor([other.history.lead_steps for other in training]),
-            torch.tensor(work.steps * quickest),
-            torch.tensor(self._age),
-            work.momentum,
-        )
-        share = full = float(whole.shares[training.index(worker)])
-        if len(training) > 1 or not work.steps:  # a worker that stood still while others went on has done less
-            expected = (self._rows - since.rows) / sum(speeds)
-            share *= min(1.0, SLACK * rows / max(expected, 1e-9))
-        history.share = _claim(share, worker, everyone, span.start, since.time, now)
-        history.absence = 1 - history.share / full if full else 0.0
-        return replace(whole, shares=[history.share], coverage=history.share), training
+    def _gauge_for(self, offset: int, gap: Tensor, judged: slice) -> Gauge:
+        if (key := (offset, len(gap))) not in self._gauges:
+            self._gauges[key] = Gauge(gap.new_zeros(Gauge.size_for(len(gap[judged]))))
+        return self._gauges[key]
 
 
-def _team_of(training: Sequence[Worker], worker: Worker, work: Work) -> Team:
-    """Judged by their speeds, for the span of time of that `worker`'s update."""
-    batch = max(training, key=lambda other: other.speed).rows_per_step
-    trust = torch.tensor([other.history.trust() for other in training])
+def _training_beside(
+    worker: Worker, everyone: Sequence[Worker], since: float, is_first: bool, now: float
+) -> list[Worker]:
+    """Only those who trained in the update's span of time count, so a dead or idle one soon holds nobody back."""
+
+    def counts(other: Worker) -> bool:
+        # Workers that start together have sent nothing yet. Later, one that has sent nothing is still joining.
+        is_sending = other.history.is_sending(now) if other.history.last_chunk else is_first
+        return other is worker or (is_sending and _was_training(other, since))
+
+    return sorted(filter(counts, everyone), key=lambda other: other.name)  # so that one of them keeps the lead
+
+
+def _team_of(training: Sequence[Worker], speeds: Sequence[float], worker: Worker, work: Work) -> Team:
+    """Judged by their speeds, because the others' updates for the same span of time are yet to come."""
+    paces = [_ratio(other.steps_per_second, worker.steps_per_second) for other in training]
+    periods = [_ratio(other.history.period, worker.history.period) for other in training]
     return Team(
-        shares=parts_of(trust * torch.tensor([_ratio(other.speed, worker.speed) for other in training])),
-        weights=trust * torch.tensor([min(1.0, other.rows_per_step / batch) for other in training]),
-        steps=torch.tensor(
-            [work.steps * _ratio(other.steps_per_second, worker.steps_per_second) for other in training]
-        ),
+        work=torch.tensor([speed * other.history.trust() for speed, other in zip(speeds, training, strict=True)]),
+        steps=torch.tensor(paces),
+        periods=torch.tensor([work.steps * max(paces) * period for period in periods]),
     )
 
 

@@ -17,7 +17,6 @@ from typing import Literal, NamedTuple
 from easgd.core.fragments import MAX_AUTO_FRAGMENTS
 from easgd.core.wire import Wire
 from easgd.rules.arrivals import Worker
-from easgd.rules.streaming import MAX_AWAY
 from easgd.util.errors import UsageError
 
 logger = logging.getLogger("easgd")
@@ -32,6 +31,8 @@ TOLERATED_WAITING = 0.1
 QUIET_SECONDS = 5.0
 
 WIRES: tuple[Wire, ...] = ("int2", "int4", "int8", "float32")
+MAX_AWAY = 2 / 3
+"""The most of a period for which a fragment is on its way. In the rest, the worker corrects its last pull."""
 SHORT_QUEUE = 0.25
 LONG_QUEUE = 0.75
 QUICK_DELAY = 1.5

@@ -296,7 +296,8 @@ class Center:
             held=round(weights.downloads.release(member, now), 3),
             share=round(member.history.share, 3),
             absence=round(member.history.absence, 2),
-            momentum=round((weights.arrivals.step_length or 1) - 1, 2),
+            step_length=round(weights.arrivals.step_length or 1, 2),
+            gain=round(weights.arrivals.gain, 2),
         )
         return m.encode(header, answer.payload)
 

@@ -37,7 +37,8 @@ class IslandExchange:
         self._numbers = count(1)
         self.is_open = True
         self.wish: Wire = context.options.codec.wire if context.options.codec else WIRES[0]
-        self.share = self.momentum = self.patience = 0.0
+        self.share = self.patience = 0.0
+        self.step_length = self.gain = 1.0
         self.others_training = 0
         self._leader: Any = self._island.lead("joining the center", lambda: build(self._spread_store))
         self._island.relay.answer_with(self._server)  # only now has an earlier exchange surely ended
@@ -174,7 +175,8 @@ class IslandExchange:
             leader.patience = self.patience
             answer = question(leader)
             self.share = leader.share
-            self.momentum = leader.momentum
+            self.step_length = leader.step_length
+            self.gain = leader.gain
             return answer
 
         return self._island.decide(doing, ask)

@@ -29,7 +29,8 @@ class StreamingServerExchange(ServerExchange):
     def __init__(self, context: ExchangeContext, driver: Driver, own: LocalStore, store: Store) -> None:
         self.wish: Wire = context.options.codec.wire if context.options.codec else WIRES[0]
         super().__init__(context, driver, own, store)
-        self.share = self.momentum = self.patience = 0.0
+        self.share = self.patience = 0.0
+        self.step_length = self.gain = 1.0
         self._is_last_round = self._is_last_exact = False
 
     def _new_copy(self) -> MirroredCopy:
@@ -102,14 +103,16 @@ class StreamingServerExchange(ServerExchange):
             # The push took half of the time, unless it went up while another fragment came down.
             traffic.exact_seconds = min(delivery.busy_seconds, delivery.seconds / 2) * 32 / BITS[reply.wire]
         self.share = reply.share
-        self.momentum = reply.momentum
+        self.step_length = reply.step_length
+        self.gain = reply.gain
         return self._context.options.coupling.rates(reply.workers)
 
     def _weight(self, update: Update, rates: Rates) -> tuple[float, m.Work]:
         """The last round gets no momentum, since nothing would correct an overshoot."""
         momentum = 0.0 if self._is_last_round else self._context.streaming_coupling.momentum
         sizes = self._context.layout.parameter_size, self._context.layout.frozen_size
-        return 1.0, m.Work(update.work, rates.beta, momentum, self._context.state.step, update.lead_steps, *sizes)
+        age = self._context.state.step
+        return 1.0, m.Work(update.work, rates.beta, momentum, age, update.lead_steps, *sizes, update.takes_gain)
 
     def _fetch_last(self) -> None:
         self._fetch(self._context.fragments, patiently=True, exact=self._is_last_exact)

@@ -15,13 +15,13 @@ from easgd.core.fragments import tiles
 from easgd.exchange.collective.group import RankGroup
 from easgd.rules.elastic import move_center_
 from easgd.rules.step_length import SAMPLE_VALUES, Gauge
-from easgd.rules.streaming import Merge, Part, StreamingCoupling, lengthened, merge_round
+from easgd.rules.streaming import StreamingCoupling, Updates
 
 NOTES = 4
 # What each rank tells the others with its gap. The streaming rule has other uses for the last two, and more.
 DISTANCE, IS_TRAINING, STEP_SECONDS, TRANSFER_SECONDS = range(NOTES)
-STREAMING_NOTES = 8
-WORK, WISH, AGE, LEAD_STEPS, IS_WAITING, MOMENTUM = range(STEP_SECONDS, STREAMING_NOTES)
+STREAMING_NOTES = 9
+WORK, WISH, AGE, LEAD_STEPS, IS_WAITING, TAKES_GAIN, GAIN = range(STEP_SECONDS, STREAMING_NOTES)
 
 
 class Reducer(Protocol):
@@ -120,7 +120,7 @@ class Shard(NamedTuple):
     """So many of its first values are parameters, and the rest get no momentum."""
     gauge: Tensor | None
     """The state of its `Gauge`, if the step is adaptive."""
-    fast_drift: float
+    leverage: float
 
 
 def sampled_blocks(values: int) -> range:
@@ -147,47 +147,46 @@ class WeightedReducer(EncodedReducer):
         shard = self._shard
         gauge = None if shard.gauge is None else Gauge(shard.gauge.to(buffer.device, non_blocking=True))
         if gauge:
-            own_notes[MOMENTUM].copy_(gauge.momentum)
+            own_notes[GAIN].copy_(gauge.gain)
         notes = own_notes.float().view(torch.uint8).expand(ranks.size, -1)
         rows = ranks.all_to_all(torch.cat([buffer.view(ranks.size, -1), notes], 1), "exchanging")
         notes = rows[:, size:].contiguous().view(torch.float32)
-        merge = merge_of(notes, self._coupling)
+        updates = updates_of(notes)
         if gauge:
-            samples = self._samples(rows[:, :size]).to(gauge.state.dtype)
-            merge = lengthened(merge, _work(notes), notes[:, IS_TRAINING], samples, gauge, shard.fast_drift)
+            gaps, center = self._samples(rows[:, :size])
+            merge = updates.merge_adaptively(gauge, gaps.to(gauge.state.dtype), center, shard.leverage)
+        else:
+            merge = updates.merge_by_age(self._coupling.momentum)
         total = self._remainder.to(buffer.device, copy=True, non_blocking=True)
         beta = self._coupling.beta or 1.0
-        own = self._center[ranks.rank * len(total) :][: shard.parameters]
         for span, average in _updating(shard.average, buffer.device, self._tile):
             scratch = torch.empty_like(average)
-            gaps = (self._codec.decode(self._codec.part(row, span), scratch) for row in rows)
-            center = own[span].to(buffer.device, non_blocking=True) if gauge else own[span]
-            total[span].add_(
-                merge.move(gaps, Part(center, average, max(0, shard.parameters - span.start)), beta), alpha=beta
-            )
+            decoded = (self._codec.decode(self._codec.part(row, span), scratch) for row in rows)
+            total[span].add_(merge.move(decoded, average, max(0, shard.parameters - span.start), beta), alpha=beta)
         if gauge and shard.gauge is not None and gauge.state is not shard.gauge:
             shard.gauge.copy_(gauge.state, non_blocking=True)
         # Gloo's all-gather goes round a ring, and pays the link's latency once for each rank.
         self._share_sum(total, notes[0], lambda row, doing: ranks.all_to_all(row.repeat(ranks.size, 1), doing))
         return notes
 
-    def _samples(self, rows: Tensor) -> Tensor:
-        blocks = sampled_blocks(self._shard.parameters)
+    def _samples(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The same blocks of each rank's gap, and of the center."""
+        parameters = self._shard.parameters
+        blocks = sampled_blocks(parameters)
         picked = rows.unflatten(1, (-1, self._codec.bytes_for(BLOCK)))[:, : blocks.stop : blocks.step]
         values = torch.empty(len(rows) * len(blocks) * BLOCK, device=rows.device)
-        samples = self._codec.decode(picked.contiguous().view(-1), values).view(len(rows), -1)
-        samples[:, samples.shape[1] - max(0, (blocks[-1] + 1) * BLOCK - self._shard.parameters) :].zero_()
-        return samples
+        gaps = self._codec.decode(picked.contiguous().view(-1), values).view(len(rows), -1)
+        own = self._center[self._ranks.rank * len(self._remainder) :][:parameters]
+        center = torch.cat([own[block * BLOCK :][:BLOCK] for block in blocks])
+        gaps[:, len(center) :].zero_()
+        return gaps, center.to(rows.device, non_blocking=True)
 
 
-def merge_of(notes: Tensor, coupling: StreamingCoupling) -> Merge:
-    return merge_round(_work(notes), notes[:, LEAD_STEPS], notes[:, AGE], notes[:, IS_TRAINING], coupling.momentum)
-
-
-def _work(notes: Tensor) -> Tensor:
-    """A rank whose update was dropped has done none."""
+def updates_of(notes: Tensor) -> Updates:
+    """A rank whose update was dropped has done no work."""
     distances = notes[:, DISTANCE]
-    return notes[:, WORK] * (distances.isfinite() & (distances >= 0))
+    work = notes[:, WORK] * (distances.isfinite() & (distances >= 0))
+    return Updates(work, notes[:, LEAD_STEPS], notes[:, AGE], notes[:, IS_TRAINING], notes[:, TAKES_GAIN])
 
 
 def _updating(flat: Tensor, device: torch.device, tile: int) -> Iterator[tuple[slice, Tensor]]:

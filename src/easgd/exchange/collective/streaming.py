@@ -6,33 +6,37 @@ next transfer: its encoding is the smallest that any rank wished for, and it is 
 
 import logging
 import math
+import statistics
 from contextlib import suppress
 
 from torch import Tensor
 
 from easgd.core.codec import BLOCK, Codec
 from easgd.core.fragments import Fragment
+from easgd.core.staging import CPU
 from easgd.core.wire import BITS, Wire
-from easgd.exchange.base import Update
+from easgd.exchange.base import Round, Update
 from easgd.exchange.collective.allreduce import AllReduceExchange
 from easgd.exchange.collective.reducers import (
     AGE,
+    GAIN,
     IS_TRAINING,
     IS_WAITING,
     LEAD_STEPS,
-    MOMENTUM,
     STREAMING_NOTES,
+    TAKES_GAIN,
     WISH,
     WORK,
     Reducer,
     Shard,
     WeightedReducer,
-    merge_of,
     sampled_blocks,
+    updates_of,
 )
 from easgd.exchange.state import GAUGE
 from easgd.rules.pacing import WIRES, Transit
-from easgd.rules.step_length import Gauge, fast_drift
+from easgd.rules.shares import parts_of
+from easgd.rules.step_length import Gauge, leverage_of
 from easgd.util.clock import Timer
 from easgd.util.errors import ExchangeError
 
@@ -45,8 +49,8 @@ _WIRE_OF = {bits: wire for wire, bits in BITS.items()}
 
 class StreamingAllReduce(AllReduceExchange):
     wish: Wire
-    share = momentum = 0.0
-    patience = 0.0
+    share = patience = 0.0
+    step_length = gain = 1.0
     is_waiting = were_all_waiting = False
     _is_finishing = False
     _has_warned = False
@@ -59,10 +63,35 @@ class StreamingAllReduce(AllReduceExchange):
         state.remainders = {}
         sums = zip(self._fragments, self._remainders(saved), self._remainders(saved, "averages"), strict=True)
         self._shards = [self._shard(fragment, remainder, average, saved) for fragment, remainder, average in sums]
+        self._gains = [self._gain_of(fragment, saved) for fragment in self._fragments] if self._is_gauged else []
+        self._average_gains()
         self._ending: set[Fragment] = set()
         self._since_sending: dict[Fragment, Timer] = {}
         first = codec.wire if codec else WIRES[0 if self._ranks.size > 1 else -1]
         return [self._reducer(fragment, first) for fragment in self._fragments]
+
+    @property
+    def _is_gauged(self) -> bool:
+        return self._context.streaming_coupling.is_adaptive and self._ranks.size > 1
+
+    def _gain_of(self, fragment: Fragment, saved: dict[str, Tensor]) -> Tensor:
+        """The gain from the fragment's last transfer, and from the last that was collected. Only that one is in force,
+        since a transfer may end at any step."""
+        key = f"{GAUGE}s' gain of {len(fragment.own)} values from {fragment.own.start}"
+        gain = self._context.state.remainders[key] = self._context.empty(2, CPU)
+        return gain.copy_(saved[key]) if key in saved else gain.fill_(1)
+
+    def _average_gains(self) -> None:
+        if self._gains:
+            self.gain = statistics.fmean(float(gain[1]) for gain in self._gains)
+
+    def collect(self, fragment: Fragment, *, last: bool = False) -> Round:
+        collected = super().collect(fragment, last=last)
+        if self._gains:
+            gain = self._gains[fragment.index]
+            gain[1] = gain[0]
+            self._average_gains()
+        return collected
 
     def _shard(self, fragment: Fragment, remainder: Tensor, average: Tensor, saved: dict[str, Tensor]) -> Shard:
         context = self._context
@@ -71,13 +100,15 @@ class StreamingAllReduce(AllReduceExchange):
         start = fragment.own.start + ranks.rank * len(average)
         parameters = max(0, min(start + len(average), fragment.own.stop, layout.parameter_size) - start)
         gauge = None
-        if context.streaming_coupling.is_adaptive and parameters and ranks.size > 1:
+        if self._is_gauged and parameters:
             key = f"{GAUGE} of {parameters} values from {start}"
             gauge = context.empty(Gauge.size_for(BLOCK * len(sampled_blocks(parameters))), average.device)
-            context.state.remainders[key] = gauge.copy_(saved[key]) if key in saved else gauge.zero_()
+            context.state.remainders[key] = gauge.zero_()
+            if key in saved:
+                gauge[: len(saved[key])] = saved[key]  # one may have been saved without its trend
         elif fragment.own.stop <= layout.parameter_size:
             parameters = len(average)  # the padding bears on a block's encoding, and has always had momentum
-        return Shard(remainder, average, parameters, gauge, fast_drift(layout.parameter_size, layout.frozen_size))
+        return Shard(remainder, average, parameters, gauge, leverage_of(layout.parameter_size, layout.frozen_size))
 
     def _reducer(self, fragment: Fragment, wire: Wire) -> Reducer:
         center = self._center[fragment.kept]
@@ -134,7 +165,8 @@ class StreamingAllReduce(AllReduceExchange):
             WISH: BITS[self.wish],
             AGE: self._context.state.step,
             LEAD_STEPS: update.lead_steps,
-            MOMENTUM: math.nan,  # the reducer fills it in if this rank's shard has parameters
+            TAKES_GAIN: update.takes_gain,
+            GAIN: math.nan,  # the reducer fills it in if this rank's shard has parameters
             IS_WAITING: self.is_waiting or self._is_finishing,
         }
 
@@ -146,12 +178,22 @@ class StreamingAllReduce(AllReduceExchange):
             self._ending.add(fragment)
             bits = max(bits, 8)
         else:
-            merge = merge_of(notes, self._context.streaming_coupling)
-            self.share = float(merge.shares[self._ranks.rank])
-            is_adaptive = self._context.streaming_coupling.is_adaptive
-            if not math.isnan(momentum := float(notes[:, MOMENTUM].nanmean() if is_adaptive else merge.momentum)):
-                self.momentum = momentum
+            self._read_length(fragment, notes)
         self._reducers[fragment.index] = self._reducer(fragment, _WIRE_OF[bits])
+
+    def _read_length(self, fragment: Fragment, notes: Tensor) -> None:
+        """Each shard has shares and a momentum of its own, so those that are shown here allow for no leader."""
+        updates = updates_of(notes)
+        taken = 1.0
+        if self._gains:
+            gain = notes[:, GAIN].nanmean().nan_to_num(self.gain)
+            self._gains[fragment.index][0] = gain
+            merge = updates.merge(parts_of(updates.work), None, gain)
+            taken = self.gain if updates.takes_gain[self._ranks.rank] else 1.0
+        else:
+            merge = updates.merge_by_age(self._context.streaming_coupling.momentum)
+        self.share = float(merge.shares[self._ranks.rank])
+        self.step_length = taken * (1 + float(merge.momentum))
 
     def _settle(self) -> None:
         """Another rank may not have sent its part yet, and may itself be waiting for this one in the user's code.
