@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from easgd.rules.shares import Team, parts_of, shares_by_age, shares_by_drift
+from easgd.rules.shares import Team, parts_of
 from easgd.rules.step_length import Gauge, leverage_of, sample_stride
 from easgd.rules.streaming import Merge
 
@@ -192,8 +192,6 @@ class Arrivals:
         speeds = [_ratio(other.speed, worker.speed) for other in training]
         team = _team_of(training, speeds, worker, work)
         steps = team.periods[own]
-        age = torch.tensor(self._age)
-        gain = torch.ones(())
         if self.is_adaptive:
             full = float(parts_of(team.work)[own])
             # Statistics say nothing of the steps, but a chunk of them alone still needs a leader.
@@ -201,25 +199,27 @@ class Arrivals:
             gauge = self._gauge_for(offset, gap, judged)
             gauge.observe(gap[judged] * full, steps.clamp(min=1), full)
             drift = gauge.drift(center[judged], leverage_of(parameters, work.frozen))
-            shares, headroom = shares_by_drift(team, drift.float())
-            gain = gauge.choose_gain(headroom, drift).float()
+            merge = Merge.adaptive(team, steps, gauge, drift.float())
+            gain = float(gauge.gain)
         else:
-            shares = shares_by_age(team.work, torch.tensor([other.history.lead_steps for other in training]), age)
-            full = float(shares[own])
+            lead_steps = torch.tensor([other.history.lead_steps for other in training])
+            merge = Merge.by_age(team.work, lead_steps, steps, torch.tensor(self._age), work.momentum)
+            full = float(merge.shares[own])
+            gain = 1.0
 
-        share = float(shares[own])
+        share = float(merge.shares[own])
         if len(training) > 1 or not work.steps:  # a worker that stood still while others went on has done less
             expected = (self._rows - since.rows) / sum(speeds)
             share *= min(1.0, SLACK * work.steps * worker.rows_per_step / max(expected, 1e-9))
         history.share = _claim(share, worker, everyone, offset, since.time, now)
         history.absence = max(0.0, 1 - history.share / full) if full else 0.0
-
-        taken = gain if work.takes_gain else torch.ones(())
-        merge = Merge.choose(shares, steps, age, work.momentum, gain / taken)
-        # The last round asks for no momentum, and says nothing of the job's.
-        if learnt and (work.momentum != 0 or offset not in self._lengths):
-            self._lengths[offset] = Length(float(gain), float(taken * (1 + merge.momentum)))
         merge = replace(merge, shares=[history.share], coverage=history.share)
+
+        # The last round asks for no momentum, and says nothing of the job's.
+        if work.momentum == 0:
+            merge = replace(merge, momentum=torch.zeros(()))
+        if learnt and (work.momentum != 0 or offset not in self._lengths):
+            self._lengths[offset] = Length(gain, (gain if work.takes_gain else 1) * (1 + float(merge.momentum)))
         return merge.move([gap], self._average[span], learnt, work.beta)
 
     def _note(self, worker: Worker, work: Work, span: slice, now: float) -> Mark:
@@ -256,12 +256,11 @@ def _training_beside(
 
 def _team_of(training: Sequence[Worker], speeds: Sequence[float], worker: Worker, work: Work) -> Team:
     """Judged by their speeds, because the others' updates for the same span of time are yet to come."""
-    paces = [_ratio(other.steps_per_second, worker.steps_per_second) for other in training]
-    periods = [_ratio(other.history.period, worker.history.period) for other in training]
+    steps = work.steps * max(_ratio(other.steps_per_second, worker.steps_per_second) for other in training)
     return Team(
         work=torch.tensor([speed * other.history.trust() for speed, other in zip(speeds, training, strict=True)]),
-        steps=torch.tensor(paces),
-        periods=torch.tensor([work.steps * max(paces) * period for period in periods]),
+        periods=torch.tensor([steps * _ratio(other.history.period, worker.history.period) for other in training]),
+        takes_gain=torch.full((len(training),), float(work.takes_gain)),
     )
 
 

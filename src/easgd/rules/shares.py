@@ -16,7 +16,7 @@ NEARLY_AS_FAST = 0.8
 SHORT_PERIOD_STEPS = 12
 """A period up to this needs no leader."""
 
-FAR = 0.15
+FAR = 0.1
 """A follower keeps half of its share if the weights drift by this part of their size in the rest of its period."""
 LEADERS_PERIOD = 2.0
 """The leader's period is at most this many times that of any other fast worker."""
@@ -30,14 +30,15 @@ class Team(NamedTuple):
     """One number of each kind for each worker that trained in a round."""
 
     work: Tensor
-    steps: Tensor
-    """Its rows and its steps, in any one span of time."""
+    """Its rows, in any one span of time."""
     periods: Tensor
     """In the steps of the worker that takes the most."""
+    takes_gain: Tensor
+    """1 if it multiplies its learning rate by the gain, and 0 if not."""
 
 
 def shares_by_drift(team: Team, drift: Tensor) -> tuple[Tensor, Tensor]:
-    """Also returns the headroom; see `step_length.py`. Work that has lost its share adds none.
+    """Also returns the team's throughput over the leader's, without the work that has lost its share.
 
     At worst the center is the leader's own model, which is what the fastest machine would have trained alone.
     """
@@ -47,9 +48,7 @@ def shares_by_drift(team: Team, drift: Tensor) -> tuple[Tensor, Tensor]:
     staleness = ((team.periods - SHORT_PERIOD_STEPS).clamp(min=0) * drift / FAR).nan_to_num()
     counted = parts_of(team.work) / (1 + staleness.masked_fill(is_leader, 0).square())
     leader = is_leader.to(counted.dtype)
-    shares = counted + leader * (1 - counted.sum())
-    end_to_end = team.steps.dot(leader) * counted.sum() / counted.dot(leader)
-    return shares, (end_to_end / shares.dot(team.steps)).nan_to_num(1.0)
+    return counted + leader * (1 - counted.sum()), (counted.sum() / counted.dot(leader)).nan_to_num(1.0)
 
 
 def shares_by_age(work: Tensor, lead_steps: Tensor, age: Tensor) -> Tensor:

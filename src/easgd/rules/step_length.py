@@ -2,20 +2,21 @@
 
 The mean of the workers' updates goes only as far as one worker does. At a low learning rate they all move the same way,
 and the mean throws away the work of all but one. At a high rate it removes their noise, and longer steps would diverge.
-A `Gauge` tells which it is, from the cosine between the mean update and earlier ones, and chooses a gain:
+A `Gauge` tells which it is, from the cosine between the mean update and earlier ones. It lengthens two things:
 
-    gain = headroom ^ (agreement calm)
+    gain = throughput ^ (agreement calm)          for the workers' learning rates
+    momentum = calm MOMENTUM (1 - sum w_i^2)      for the center; the mean keeps sum w_i^2 of one worker's noise
 
-    headroom    the gain at which the mean goes as far as all workers' steps laid end to end; 1 for one worker
-    agreement   from 0 to 1, as the cosine rises
-    calm        from 1 to 0, as the weights drift faster
+    throughput   of all workers, over that of the fastest; so one worker trains as it would without easgd
+    agreement    from 0 to 1, as the cosine rises
+    calm         from 1 to 0, as the weights drift faster
 
-Early in pre-training the updates agree too, but longer steps then spoil a transformer for good; hence the last factor.
+Early in pre-training the updates agree too, but longer steps then spoil a transformer for good; hence the calm.
 
-Workers multiply their learning rate by the gain, as in AdaScale (Johnson et al. 2020, arXiv:2007.05105). Each next step
-then corrects what the last one overshot, where a longer step of the center would be corrected only a period later.
-That is safe for an optimizer such as Adam, whose steps are bounded by its rate. SGD could blow up within one period, so
-it keeps its rate, and the center adds the same length as momentum, which lengthens only what keeps its direction.
+The gain is the linear scaling rule for large batches, applied as far as the updates bear it out, as in AdaScale
+(Johnson et al. 2020, arXiv:2007.05105). A worker's next step corrects what its last one overshot, where a longer step
+of the center would be corrected only a period later. That is safe for an optimizer such as Adam, whose steps are
+bounded by its rate. SGD could blow up within one period, so it keeps its rate and leaves the gain to the momentum.
 """
 
 import math
@@ -37,6 +38,7 @@ HIGH_COSINE = 0.2
 """Jobs at their best rate settle near the first, and those at a tenth of it stay above the second."""
 MAX_GAIN = 4.0
 """However many workers there are, since each takes a period's steps alone at that multiple of its rate."""
+MOMENTUM = 1.7
 FAST_DRIFT = 0.004
 """Half of the calm is lost where the weights move steadily by this part of their size in each step."""
 
@@ -51,22 +53,22 @@ class Gauge:
 
     def __init__(self, state: Tensor) -> None:
         self.state = state
-        self._steps, self._coverage, self._closed, self.cosine, self._lengthening = state[: self.FIGURES]
-        """The open window's extent, how many have closed, the smoothed cosine, and the last gain less 1."""
-        samples = state[self.FIGURES : -1].view(4, -1)
+        self._steps, self._coverage, self._closed, self.cosine, self.momentum = state[: self.FIGURES]
+        """The open window's extent, how many have closed, the smoothed cosine, and the momentum last chosen."""
+        samples = state[self.FIGURES : -2].view(4, -1)
         self._windows = samples[:3]
         """The open window's sum of the updates, then those of the two before it."""
         self._trend = samples[3]
-        self._trend_steps = state[-1]
-        """Fading sums of the updates, and of the steps in them."""
+        self._trend_steps, self._log_gain = state[-2:]
+        """Fading sums of the updates and of the steps in them, and the gain last chosen."""
 
     @classmethod
     def size_for(cls, sampled: int) -> int:
-        return cls.FIGURES + 4 * sampled + 1
+        return cls.FIGURES + 4 * sampled + 2
 
     @property
     def gain(self) -> Tensor:
-        return self._lengthening.add(1)
+        return self._log_gain.exp()
 
     def observe(self, sample: Tensor, steps: Tensor, coverage: float) -> None:
         """`sample` is of the mean update, or of the part `coverage` of it, in a round of that many `steps`.
@@ -99,11 +101,14 @@ class Gauge:
         size = self._trend_steps * center.abs().sum() / leverage
         return self._trend.abs().sum() / size.clamp(min=torch.finfo(size.dtype).tiny)
 
-    def choose_gain(self, headroom: Tensor, drift: Tensor) -> Tensor:
+    def choose(self, drift: Tensor, throughput: Tensor, shares: Tensor, takes_gain: Tensor, most: Tensor) -> None:
+        """Sets the gain, and the momentum up to `most`. `takes_gain` is 1 for each worker that applies the gain."""
         agreement = ((self.cosine - LOW_COSINE) / (HIGH_COSINE - LOW_COSINE)).clamp(0, 1)
         calm = 1 / (1 + (drift / FAST_DRIFT) ** 3)
-        self._lengthening.copy_(headroom.clamp(1, MAX_GAIN) ** (agreement * calm) - 1)
-        return self.gain
+        self._log_gain.copy_(throughput.clamp(1, MAX_GAIN).log() * agreement * calm)
+        length = 1 + calm * MOMENTUM * (1 - shares.square().sum())
+        length = length * (1 + (self.gain - 1) * shares.dot(1 - takes_gain))
+        self.momentum.copy_(torch.minimum(length - 1, most))
 
 
 def sample_stride(size: int) -> int:

@@ -7,7 +7,8 @@ Worker i has sent its weights s_i, and has the share w_i. c is the center:
     c += beta (g + momentum n m)
     when the new c is back:   x_i -= alpha (s_i - c)
 
-`shares.py` chooses w_i. By default the rule is adaptive, and also lengthens the steps; see `step_length.py`.
+`shares.py` chooses w_i. By default the rule is adaptive: `step_length.py` then chooses the momentum, and a gain for
+the workers' learning rates.
 
 `Merge` moves the center. An all-reduce has all the updates of a round at once, and gets its `Merge` from `Updates`.
 A center gets them one at a time, and `arrivals.py` gives it a `Merge` for each. `alpha_for` is the pull.
@@ -35,7 +36,7 @@ MOMENTUM_STEPS = 60
 """The horizon of the average m."""
 MAX_MOMENTUM = 1.2
 MOMENTUM_WARMUP = 200
-"""Unless it is given, the momentum is zero for this many steps, and then rises over as many."""
+"""With center_momentum="auto", it is zero for this many steps, and then rises over as many."""
 
 STARTUP_SLOWNESS = 3
 """The first periods last about this many times what the link needs, since few fragments are on their way yet."""
@@ -126,23 +127,29 @@ class Merge:
     """n, in the steps of the worker that takes the most."""
     coverage: float = 1.0
     """Their part of a whole round. One worker's update does its share of the decay and of the momentum."""
+    is_cautious: bool = False
+    """The momentum is added only where it has the sign of the update, as by Liang et al. 2024, arXiv:2411.16085."""
 
     @classmethod
-    def choose(cls, shares: Tensor, steps: Tensor, age: Tensor, given: float | None, gain: Tensor) -> "Merge":
-        """For a whole round, at that `age` of the run in steps. `given` is the user's `center_momentum`.
+    def by_age(cls, work: Tensor, lead_steps: Tensor, steps: Tensor, age: Tensor, given: float | None) -> "Merge":
+        """For a whole round, at that `age` of the run in steps. `given` is `center_momentum`, and None is "auto".
 
-        A mean keeps only sum w_i^2 of one worker's variance, and so bears a longer step. So does the `gain` that the
-        workers leave to the center. Over a long period m averages little, so it gets no more weight than Nesterov's
-        momentum would, which converges at any curvature.
+        A mean keeps only sum w_i^2 of one worker's variance, and so bears a longer step.
         """
-        steps = steps.clamp(min=1)
-        decay = (-steps / MOMENTUM_STEPS).exp()
+        shares = shares_by_age(work, lead_steps, age)
+        steps, decay, most = _horizon(steps)
         if given is not None:
             return cls(shares, decay.new_full((), given), decay, steps)
-        most = decay / (1 - decay)
         momentum = torch.minimum(MAX_MOMENTUM * (1 - shares.square().sum()), most)
-        momentum *= (age / MOMENTUM_WARMUP - 1).clamp(0, 1)
-        return cls(shares, torch.maximum(momentum, torch.minimum(gain - 1, most)), decay, steps)
+        return cls(shares, momentum * (age / MOMENTUM_WARMUP - 1).clamp(0, 1), decay, steps)
+
+    @classmethod
+    def adaptive(cls, team: Team, steps: Tensor, gauge: Gauge, drift: Tensor) -> "Merge":
+        """For a whole round, once the `gauge` has observed the updates. It sets the gauge's gain."""
+        shares, throughput = shares_by_drift(team, drift)
+        steps, decay, most = _horizon(steps)
+        gauge.choose(drift, throughput, shares, team.takes_gain, most)
+        return cls(shares, gauge.momentum, decay, steps, is_cautious=True)
 
     def move(self, gaps: Iterable[Tensor], average: Tensor, parameters: int, beta: float) -> Tensor:
         """What the center adds, times `beta`, from each worker's s_i - c. It updates m, which is `average`.
@@ -158,10 +165,19 @@ class Merge:
         average = average[:parameters]
         average.mul_(1 - self.coverage * (1 - self.decay))
         average.add_(learnt * ((1 - self.decay) / self.steps))
-        learnt.add_(average * (self.momentum * self.steps * self.coverage))
+        addition = average * (self.momentum * self.steps * self.coverage)
+        learnt.add_(addition.mul_(average.sign() == learnt.sign()) if self.is_cautious else addition)
         if beta > 1:
             move[parameters:].div_(beta)
         return move
+
+
+def _horizon(steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """n, the decay, and the most momentum. Over a long period m averages little, so it gets no more weight than
+    Nesterov's momentum would."""
+    steps = steps.clamp(min=1)
+    decay = (-steps / MOMENTUM_STEPS).exp()
+    return steps, decay, decay / (1 - decay)
 
 
 class Updates(NamedTuple):
@@ -172,21 +188,17 @@ class Updates(NamedTuple):
     ages: Tensor
     is_training: Tensor
     takes_gain: Tensor
-    """1 where the rank multiplies its learning rate by the gain."""
 
     def merge_by_age(self, given: float | None) -> Merge:
-        return self.merge(shares_by_age(self.work, self.lead_steps, self.ages.max()), given, self.work.new_ones(()))
+        return self._unless_last(Merge.by_age(self.work, self.lead_steps, self.work.max(), self.ages.max(), given))
 
     def merge_adaptively(self, gauge: Gauge, gaps: Tensor, center: Tensor, leverage: float) -> Merge:
         """`gaps` has a row for each rank, with the same sample of its gap as `center` is of the center."""
-        period = self.work.max().clamp(min=1)
-        gauge.observe((gaps * parts_of(self.work)[:, None]).sum(0), period, 1.0)
-        drift = gauge.drift(center, leverage)
-        shares, headroom = shares_by_drift(Team(self.work, self.work, period.expand_as(self.work)), drift)
-        return self.merge(shares, None, gauge.choose_gain(headroom, drift))
+        steps = self.work.max().clamp(min=1)
+        gauge.observe((gaps * parts_of(self.work)[:, None]).sum(0), steps, 1.0)
+        team = Team(self.work, steps.expand_as(self.work), self.takes_gain)
+        return self._unless_last(Merge.adaptive(team, steps, gauge, gauge.drift(center, leverage)))
 
-    def merge(self, shares: Tensor, given: float | None, gain: Tensor) -> Merge:
+    def _unless_last(self, merge: Merge) -> Merge:
         """The last rounds get no momentum: nothing would correct it."""
-        left = 1 + (gain - 1) * shares.dot(1 - self.takes_gain)
-        merge = Merge.choose(shares, self.work.max(), self.ages.max(), given, left)
         return replace(merge, momentum=(self.work * self.is_training).any() * merge.momentum)

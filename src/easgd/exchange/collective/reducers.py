@@ -20,8 +20,8 @@ from easgd.rules.streaming import StreamingCoupling, Updates
 NOTES = 4
 # What each rank tells the others with its gap. The streaming rule has other uses for the last two, and more.
 DISTANCE, IS_TRAINING, STEP_SECONDS, TRANSFER_SECONDS = range(NOTES)
-STREAMING_NOTES = 9
-WORK, WISH, AGE, LEAD_STEPS, IS_WAITING, TAKES_GAIN, GAIN = range(STEP_SECONDS, STREAMING_NOTES)
+STREAMING_NOTES = 10
+WORK, WISH, AGE, LEAD_STEPS, IS_WAITING, MOMENTUM, TAKES_GAIN, GAIN = range(STEP_SECONDS, STREAMING_NOTES)
 
 
 class Reducer(Protocol):
@@ -147,6 +147,7 @@ class WeightedReducer(EncodedReducer):
         shard = self._shard
         gauge = None if shard.gauge is None else Gauge(shard.gauge.to(buffer.device, non_blocking=True))
         if gauge:
+            own_notes[MOMENTUM].copy_(gauge.momentum)
             own_notes[GAIN].copy_(gauge.gain)
         notes = own_notes.float().view(torch.uint8).expand(ranks.size, -1)
         rows = ranks.all_to_all(torch.cat([buffer.view(ranks.size, -1), notes], 1), "exchanging")

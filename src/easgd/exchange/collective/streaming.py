@@ -23,6 +23,7 @@ from easgd.exchange.collective.reducers import (
     IS_TRAINING,
     IS_WAITING,
     LEAD_STEPS,
+    MOMENTUM,
     STREAMING_NOTES,
     TAKES_GAIN,
     WISH,
@@ -166,7 +167,8 @@ class StreamingAllReduce(AllReduceExchange):
             AGE: self._context.state.step,
             LEAD_STEPS: update.lead_steps,
             TAKES_GAIN: update.takes_gain,
-            GAIN: math.nan,  # the reducer fills it in if this rank's shard has parameters
+            GAIN: math.nan,  # the reducer fills these two in if this rank's shard has a gauge
+            MOMENTUM: math.nan,
             IS_WAITING: self.is_waiting or self._is_finishing,
         }
 
@@ -182,18 +184,17 @@ class StreamingAllReduce(AllReduceExchange):
         self._reducers[fragment.index] = self._reducer(fragment, _WIRE_OF[bits])
 
     def _read_length(self, fragment: Fragment, notes: Tensor) -> None:
-        """Each shard has shares and a momentum of its own, so those that are shown here allow for no leader."""
         updates = updates_of(notes)
-        taken = 1.0
-        if self._gains:
-            gain = notes[:, GAIN].nanmean().nan_to_num(self.gain)
-            self._gains[fragment.index][0] = gain
-            merge = updates.merge(parts_of(updates.work), None, gain)
-            taken = self.gain if updates.takes_gain[self._ranks.rank] else 1.0
-        else:
+        rank = self._ranks.rank
+        if not self._gains:
             merge = updates.merge_by_age(self._context.streaming_coupling.momentum)
-        self.share = float(merge.shares[self._ranks.rank])
-        self.step_length = taken * (1 + float(merge.momentum))
+            self.share = float(merge.shares[rank])
+            self.step_length = 1 + float(merge.momentum)
+            return
+        self.share = float(parts_of(updates.work)[rank])  # whether a leader gets more is decided for each shard
+        self._gains[fragment.index][0] = notes[:, GAIN].nanmean().nan_to_num(self.gain)
+        if not math.isnan(momentum := float(notes[:, MOMENTUM].nanmean())):
+            self.step_length = (self.gain if updates.takes_gain[rank] else 1) * (1 + momentum)
 
     def _settle(self) -> None:
         """Another rank may not have sent its part yet, and may itself be waiting for this one in the user's code.
