@@ -16,8 +16,9 @@ NEARLY_AS_FAST = 0.8
 SHORT_PERIOD_STEPS = 12
 """A period up to this needs no leader."""
 
-FAR = 0.1
-"""A follower keeps half of its share if the weights drift by this part of their size in the rest of its period."""
+FAR = 0.15
+"""A follower keeps half of its share if the weights drift by this part of their size in the rest of its period. For a
+slow one it is less in proportion, as it makes less of that way itself."""
 LEADERS_PERIOD = 2.0
 """The leader's period is at most this many times that of any other fast worker."""
 
@@ -45,8 +46,8 @@ def shares_by_drift(team: Team, drift: Tensor) -> tuple[Tensor, Tensor]:
     is_fast = _is_fast(team.work)
     shortest = team.periods.masked_fill(~is_fast, math.inf).min().clamp(min=SHORT_PERIOD_STEPS)
     is_leader = _first(is_fast & (team.periods <= LEADERS_PERIOD * shortest))
-    staleness = ((team.periods - SHORT_PERIOD_STEPS).clamp(min=0) * drift / FAR).nan_to_num()
-    counted = parts_of(team.work) / (1 + staleness.masked_fill(is_leader, 0).square())
+    staleness = (team.periods - SHORT_PERIOD_STEPS).clamp(min=0) * drift * (team.work.max() / team.work)
+    counted = parts_of(team.work) / (1 + (staleness / FAR).nan_to_num().masked_fill(is_leader, 0).square())
     leader = is_leader.to(counted.dtype)
     return counted + leader * (1 - counted.sum()), (counted.sum() / counted.dot(leader)).nan_to_num(1.0)
 

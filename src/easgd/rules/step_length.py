@@ -68,7 +68,7 @@ class Gauge:
 
     @property
     def gain(self) -> Tensor:
-        return self._log_gain.exp()
+        return torch.exp(self._log_gain)
 
     def observe(self, sample: Tensor, steps: Tensor, coverage: float) -> None:
         """`sample` is of the mean update, or of the part `coverage` of it, in a round of that many `steps`.
@@ -99,7 +99,7 @@ class Gauge:
     def drift(self, center: Tensor, leverage: float) -> Tensor:
         """By what part of its size the model moves steadily in a step. `center` is the same sample of the center."""
         size = self._trend_steps * center.abs().sum() / leverage
-        return self._trend.abs().sum() / size.clamp(min=torch.finfo(size.dtype).tiny)
+        return torch.div(self._trend.abs().sum(), size.clamp(min=torch.finfo(size.dtype).tiny))
 
     def choose(self, drift: Tensor, throughput: Tensor, shares: Tensor, takes_gain: Tensor, most: Tensor) -> None:
         """Sets the gain, and the momentum up to `most`. `takes_gain` is 1 for each worker that applies the gain."""

@@ -148,7 +148,8 @@ class Merge:
         """For a whole round, once the `gauge` has observed the updates. It sets the gauge's gain."""
         shares, throughput = shares_by_drift(team, drift)
         steps, decay, most = _horizon(steps)
-        gauge.choose(drift, throughput, shares, team.takes_gain, most)
+        # Workers meet the addition a period after the updates that gave rise to it, hence one more decay.
+        gauge.choose(drift, throughput, shares, team.takes_gain, most * decay)
         return cls(shares, gauge.momentum, decay, steps, is_cautious=True)
 
     def move(self, gaps: Iterable[Tensor], average: Tensor, parameters: int, beta: float) -> Tensor:
