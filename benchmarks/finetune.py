@@ -51,17 +51,19 @@ class FineTune:
     steps: int
     held_out_rows: int
     step_seconds: float
+    has_lora: bool = True
 
 
 FINE_TUNES = {
     "encoder": FineTune("sentence-transformers/all-MiniLM-L6-v2", 5e-4, 8, 600, 1000, 0.2),
     "encoder-high": FineTune("sentence-transformers/all-MiniLM-L6-v2", 3e-3, 8, 600, 1000, 0.2),
+    "encoder-whole": FineTune("sentence-transformers/all-MiniLM-L6-v2", 5e-4, 8, 400, 1000, 0.4, has_lora=False),
     "decoder": FineTune("distilbert/distilgpt2", 2e-4, 4, 300, 200, 0.6),
 }
 
 
 def ingredients(name: str, data: Path) -> dict[str, Any]:
-    """LoRA on Banking77. The encoder learns the topic with a new head, and the decoder learns to write it."""
+    """On Banking77. The encoder learns the topic with a new head, and the decoder learns to write it."""
     tune = FINE_TUNES[name]
     is_encoder = name.startswith("encoder")
     tokenizer = AutoTokenizer.from_pretrained(tune.model)
@@ -87,8 +89,9 @@ def ingredients(name: str, data: Path) -> dict[str, Any]:
         base = AutoModelForCausalLM.from_pretrained(tune.model)
         collator = DataCollatorForSeq2Seq(tokenizer)
     task = "SEQ_CLS" if is_encoder else "CAUSAL_LM"
+    lora = LoraConfig(task_type=task, r=8, lora_alpha=16, target_modules="all-linear")
     return {
-        "model": get_peft_model(base, LoraConfig(task_type=task, r=8, lora_alpha=16, target_modules="all-linear")),
+        "model": get_peft_model(base, lora) if tune.has_lora else base,
         "data_collator": collator,
         "train_dataset": [encode(row) for row in splits[0]],
         "eval_dataset": [encode(row) for row in splits[1][: tune.held_out_rows]],

@@ -19,14 +19,20 @@ WHOLE = "whole"
 
 _CHURN = ("full", "churn"), ("full-best", "churn")
 ABLATIONS = {
-    "no-gauge": Ablation(
-        "A gain that follows the updates' direction; here it is always 1",
-        "step_length.Gauge.gain",
-        lambda gauge: gauge.cosine.new_ones(()),
-        (("lora", "helpers"), ("full-best", "uneven")),
+    "no-gain": Ablation(
+        "The gain", "step_length.MAX_GAIN", 1.0, (("lora", "uneven"), ("full-best", "uneven"), ("sgd", "uneven"))
     ),
-    "no-damping": Ablation(
-        "No addition while the weights drift fast", "step_length.FAST_DRIFT", math.inf, (("adamw", "uneven"),)
+    "no-gauge": Ablation(
+        "A gain that follows the updates' direction; here they always count as agreeing",
+        "step_length.Gauge.agreement",
+        1.0,
+        (("lora", "uneven"), ("full-best", "uneven"), ("full-best", "slow")),
+    ),
+    "no-momentum": Ablation(
+        "The center's momentum", "step_length.MOMENTUM", 0.0, (("lora", "uneven"), ("full-best", "uneven"))
+    ),
+    "no-calm": Ablation(
+        "No longer steps while the weights drift fast", "step_length.FAST_DRIFT", math.inf, (("adamw", "uneven"),)
     ),
     "no-hold": Ablation(
         "Holding a reply for the other workers' updates",
@@ -35,10 +41,10 @@ ABLATIONS = {
         (("lora", "helpers"), ("full-best", "uneven")),
     ),
     "no-leader": Ablation(
-        "A leader while the period is long",
-        "streaming.MAX_LEAD_PERIODS",
-        0.0,
-        (("full", "crawl"), ("muon", "crawl"), ("full-best", "slow")),
+        "A leader while the weights drift far in a period",
+        "shares.FAR",
+        math.inf,
+        (("muon", "crawl"), ("muon", "narrow-slow"), ("full-best", "slow-helpers")),
     ),
     "no-settling": Ablation("A small share for a latecomer", "arrivals.History.trust", lambda history: 1.0, _CHURN),
     "no-slack": Ablation("A smaller share for a worker that stood still", "arrivals.SLACK", 1e9, _CHURN),

@@ -72,6 +72,7 @@ def jobs(data: Path) -> dict[str, Job]:
         "lora": Job(lora, 500, 1e-3, "LoRA fine-tune"),
         "full-best": Job(full, 500, None, "Fine-tune of all weights, best rate"),
         "lora-best": Job(lora, 500, None, "LoRA fine-tune, best rate"),
+        "full-high": Job(full, 500, 3e-2, "Fine-tune of all weights, four times the best rate"),
         "adamw": Job(adamw, 1000, None, "Pre-training with AdamW, best rate"),
         "muon": Job(muon, 1000, None, "Pre-training with Muon, best rate"),
         "adamw-low": Job(adamw, 1000, 1e-3, "Pre-training with AdamW, customary rate"),

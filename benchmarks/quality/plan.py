@@ -21,6 +21,8 @@ STEP_SECONDS = 0.05
 ROUND_TRIP = 1.0
 """50 ms."""
 MAX_JUDGED_ROWS = 2048
+GLANCES = 50
+"""So often a run notes the gain, whose mean is the job's own estimate of its speed-up."""
 
 
 @dataclass(frozen=True)
@@ -45,14 +47,16 @@ class Scenario:
 
 UNEVEN = (1, 1, 0.5, 0.25)
 EQUAL = (1, 1, 1, 1)
+HELPERS = (1, 0.25, 0.25, 0.25, 0.25)
+NARROW = "1, 1, 1/2, 1/4; the center on the first one's link"
 SCENARIOS = {
     scenario.name: scenario
     for scenario in (
         Scenario("uneven", "1, 1, 1/2, 1/4", UNEVEN, 128),
         Scenario("equal", "Four equal", EQUAL, 128),
-        Scenario("helpers", "1, and four of 1/4", (1, 0.25, 0.25, 0.25, 0.25), 128),
+        Scenario("helpers", "1, and four of 1/4", HELPERS, 128),
         Scenario("churn", "1, 1, 1/2, 1/4; one replaced every tenth of the run", UNEVEN, 128, kills=9),
-        Scenario("narrow", "1, 1, 1/2, 1/4; the center on the first one's link", UNEVEN, 128, shares_center_link=True),
+        Scenario("narrow", NARROW, UNEVEN, 128, shares_center_link=True),
         Scenario("eight", "Eight uneven; 512 steps per copy", (1, 1, 1, 1, 0.5, 0.5, 0.25, 0.25), 512),
         Scenario("free", "Four equal; a free link", EQUAL, 0),
         Scenario("three", "Three equal", (1, 1, 1), 128),
@@ -60,6 +64,9 @@ SCENARIOS = {
         Scenario("helper", "1 and 1/4", (1, 0.25), 128),
         Scenario("slow", "1, 1, 1/2, 1/4; 512 steps per copy", UNEVEN, 512),
         Scenario("crawl", "1, 1, 1/2, 1/4; 2,048 steps per copy", UNEVEN, 2048),
+        Scenario("slow-helpers", "1, and four of 1/4; 512 steps per copy", HELPERS, 512),
+        Scenario("narrow-slow", f"{NARROW}; 512 steps per copy", UNEVEN, 512, shares_center_link=True),
+        Scenario("narrow-crawl", f"{NARROW}; 2,048 steps per copy", UNEVEN, 2048, shares_center_link=True),
     )
 }
 METHODS = {
@@ -107,16 +114,18 @@ TIMED = [
 SIMULATED = [
     Row(job, scenario, is_simulated=True, seeds=SEEDS[:1])
     for job, scenarios in {
-        "full": ("three", "sixteen", "helper", "slow", "crawl"),
-        "lora": ("three", "churn", "narrow"),
+        "full": ("three", "sixteen", "helper", "slow", "crawl", "narrow-slow", "narrow-crawl"),
+        "lora": ("three", "churn", "narrow", "slow"),
         "long": ("uneven",),
         "constant": ("uneven",),
         "constant-high": ("equal",),
         "sgd": ("uneven",),
-        "full-best": ("helpers", "slow"),
+        "full-best": ("helpers", "slow", "slow-helpers", "narrow-slow", "narrow-crawl"),
+        "full-high": ("equal",),
+        "adamw": ("helpers", "slow"),
         "adamw-low": ("uneven",),
         "muon-low": ("uneven",),
-        "muon": ("equal", "eight", "free", "helpers", "churn", "crawl"),
+        "muon": ("equal", "eight", "free", "helpers", "churn", "crawl", "narrow-slow", "narrow-crawl"),
     }.items()
     for scenario in scenarios
 ]
@@ -146,6 +155,7 @@ def lengths_alone(job: str) -> dict[float, tuple[int, ...]]:
         "adamw": dict.fromkeys((1, 2), SEEDS),
         "muon": dict.fromkeys((0.125, 0.25, 0.5, 3), first) | dict.fromkeys((1, 1.5, 2), SEEDS),
         "constant-high": dict.fromkeys((1, 2), first),
+        "full-high": dict.fromkeys((1, 2), first),
         "adamw-low": dict.fromkeys((1, 2), first),
         "muon-low": dict.fromkeys((1, 2), first),
         "long": dict.fromkeys((1, 2.5), first),

@@ -1,6 +1,7 @@
 """One run of one method in a single process. The peers' arithmetic is written out here; timed runs use their code."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.quality import ablations
 from benchmarks.quality.diloco import OuterStep
-from benchmarks.quality.plan import EASGD, STEP_SECONDS, Job, Scenario, Settings, Trainee, easgd_worker
+from benchmarks.quality.plan import EASGD, GLANCES, STEP_SECONDS, Job, Scenario, Settings, Trainee, easgd_worker
 from benchmarks.quality.rounds import FRAGMENTS, Rounds, group_parameters, is_compressed, plan_rounds
 from benchmarks.simulator.network import Pipe, Route
 from benchmarks.simulator.world import World
@@ -50,6 +51,7 @@ def _with_a_center(
     shared = (Pipe(speed), Pipe(speed)) if scenario.shares_center_link else None
     team = [start(rank) for rank in range(len(scenario.speeds))]
     everyone = list(team)
+    gains: list[float] = []
 
     def work(worker: Trainee, rank: int, life: int) -> None:
         duration = STEP_SECONDS / scenario.speeds[rank]
@@ -63,9 +65,14 @@ def _with_a_center(
             clock.sleep(duration)
             worker.train((clock.now() - duration / 2) / seconds)
 
+    def glance() -> None:
+        gains.append(world.center.status()["gain"] or 1.0)
+
     with World(snapshot_seconds=math.inf, arithmetic_seconds=ARITHMETIC_SHARE * STEP_SECONDS) as world:
         clock = world.clock
         programs = [clock.start(partial(work, worker, rank, 0)) for rank, worker in enumerate(team)]
+        for number in range(GLANCES):
+            clock.call_at((number + 0.5) / GLANCES * seconds, glance)
         for life in range(1, scenario.kills + 1):
             clock.sleep(seconds / (scenario.kills + 1))
             rank = (life - 1) % len(team)
@@ -79,7 +86,8 @@ def _with_a_center(
             if program.result.done():
                 program.result.result()  # it has failed
         steps = sum(worker.counts.steps for worker in everyone)
-        return world.center.weights(), {"steps": steps, "period": team[0].optimizer.stats().tau}
+        figures = {"steps": steps, "period": team[0].optimizer.stats().tau, "gain": round(statistics.fmean(gains), 2)}
+        return world.center.weights(), figures
 
 
 def train_alone(trainee: Trainee, steps: int, batches: float) -> Tensor:

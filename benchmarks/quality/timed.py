@@ -22,10 +22,11 @@ from torch import Tensor
 
 from benchmarks.quality import contenders
 from benchmarks.quality.jobs import Job
-from benchmarks.quality.plan import STEP_SECONDS, Scenario, Settings, Trainee, easgd_worker
+from benchmarks.quality.plan import GLANCES, STEP_SECONDS, Scenario, Settings, Trainee, easgd_worker
 from benchmarks.quality.rounds import plan_rounds
 from benchmarks.quality.router import TunnelHost, route
 from easgd.protocol.security import Address, Keys
+from easgd.rules.step_length import Length
 from easgd.server.members import Limits
 from easgd.server.service import Service
 from easgd.server.zmq_front import ZmqFront
@@ -33,7 +34,7 @@ from easgd.util.tensor_files import save_tensors
 
 CENTER_PORT = 29600
 MOMENTS = 5
-"""So often the center is looked at."""
+"""So often the center's loss is measured."""
 PATIENCE = 6
 """A run that lasts this many times its budget has hung."""
 _FORK = multiprocessing.get_context("fork")
@@ -96,7 +97,7 @@ class Run:
             for child in self._children:
                 child.kill()
         figures = {"seconds": round(result["seconds"], 1)} | ({"steps": sum(self._steps)} if any(self._steps) else {})
-        figures |= {name: round(result[name], 2) for name in ("period", "step_length") if name in result}
+        figures |= {name: round(result[name], 2) for name in ("period", "gain") if name in result}
         if result.get("earlier"):
             figures["losses"] = [judge.judge([center], "test")["loss"] for center in result["earlier"]]
         return {"loss": judge.judge(result["candidates"], "test")["loss"]} | figures
@@ -142,16 +143,17 @@ class Run:
         front = ZmqFront(Address.parse(f"{self._hosts[-1].address}:{CENTER_PORT}"), Keys.find())
         threading.Thread(target=front.serve, args=(service, lambda: False), daemon=True).start()
         center = service._center
-        copies, lengths, periods = [], [], []
+        copies, gains, periods = [], [], []
         self._sleep_until(0)
-        for moment in range(1, MOMENTS + 1):
-            time.sleep(max(0.0, (moment / MOMENTS - self._progress()) * self._seconds))
-            copies.append(center.weights.values.clone())
-            lengths.append(center.weights.arrivals.step_length or 1.0)
+        for glance in range(1, GLANCES + 1):
+            time.sleep(max(0.0, (glance / GLANCES - self._progress()) * self._seconds))
+            if glance % (GLANCES // MOMENTS) == 0:
+                copies.append(center.weights.values.clone())
+            gains.append((center.weights.arrivals.length or Length()).gain or 1.0)
             periods.append(
                 min(member.history.period or math.inf for member in list(center.members) if not member.ended)
             )
-        figures = {"step_length": statistics.fmean(lengths), "period": statistics.median(periods) / STEP_SECONDS}
+        figures = {"gain": statistics.fmean(gains), "period": statistics.median(periods) / STEP_SECONDS}
         is_plotted = self.scenario.name == "uneven" and self.job.lr and self.method == "ours"
         self._hand_over(copies[-1:], earlier=copies[:-1] if is_plotted else [], **figures)
 

@@ -73,7 +73,7 @@ def render(status: dict[str, Any]) -> str:
         if job["best"]:
             lines.append(f"Best center on validation: {format_metrics(job['best'])}")
     if status["live_workers"] > 1 and (throughput := status.get("throughput_over_fastest")):
-        lines.append(gains.describe(throughput, status["step_length"]))
+        lines.append(gains.describe(throughput, status["step_length"], status["gain"]))
     if advice := status.get("advice"):
         lines.append(advice)
     table = [[title for title, _ in COLUMNS.values()]]

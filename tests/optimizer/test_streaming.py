@@ -11,7 +11,8 @@ from torch import nn
 
 import easgd
 from easgd.rules.pacing import MAX_RESTING_PERIOD, OVERHEAD, FlowControl, Throttle, Transit
-from easgd.rules.streaming import SHORT_PERIOD_STEPS, Merge, Part, lead_steps_for, shares_of
+from easgd.rules.shares import lead_steps_for, shares_by_age
+from easgd.rules.streaming import Merge
 from support.models import flat, heard_warnings, mlp, poisoned, take_steps
 from support.processes import run_ranks, start_ranks
 from support.toy import die
@@ -109,38 +110,24 @@ def test_nothing_is_lost_to_rounding_and_the_bits_are_packed():
     assert results[0]["int2"][1].bytes_sent < 0.7 * results[0]["int4"][1].bytes_sent < 13 * 3000
 
 
-def walk_together(rank):
+def walk_together(rank, kind):
     model = nn.BatchNorm1d(300)
     options = {"tau": 6, "delay": 1, "wire": "int8", "fragments": 1, "model": model}
-    optimizer = easgd.ElasticOptimizer(torch.optim.SGD(model.parameters(), 1e-4), rule="streaming", **options)
+    optimizer = easgd.ElasticOptimizer(kind(model.parameters(), 1e-4), rule="streaming", **options)
     for _ in range(120):
         model.weight.grad = -torch.ones(300)
         model.running_mean += 1e-4
         optimizer.step()
     optimizer.finish()
     with optimizer.use_center():
-        return (model.weight.detach() - 1) / 0.012, model.running_mean / 0.012, optimizer.stats().step_length
+        return (model.weight.detach() - 1) / 0.012, model.running_mean / 0.012, optimizer.stats()
 
 
-def test_steady_updates_of_the_parameters_add_up_and_those_of_the_statistics_do_not():
-    weights, statistics, step_length = run_ranks(2, walk_together)[0]
-    assert 2 < weights.min() <= weights.max() < 3 and step_length > 1.5
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+def test_steady_updates_of_the_parameters_add_up_and_those_of_the_statistics_do_not(kind):
+    weights, statistics, stats = run_ranks(2, walk_together, kind)[0]
+    assert 2 < weights.min() <= weights.max() < 3 and stats.step_length > 1.5 and 1.5 < stats.gain <= 2
     torch.testing.assert_close(statistics, torch.ones(300), rtol=0, atol=0.01)
-
-
-def walk_unevenly(rank):
-    """Both send at their last step, and the first has taken three times as many."""
-    point, optimizer = walker(tau=100, wire="float32", fragments=1)
-    for _ in range(5 if rank else 15):
-        point.grad = -direction(rank)
-        optimizer.step()
-    optimizer.finish()
-    return flat(optimizer.center())
-
-
-def test_an_update_weighs_as_much_as_the_work_in_it():
-    expected = 0.75 * 15 * direction(0) + 0.25 * 5 * direction(1)
-    torch.testing.assert_close(run_ranks(2, walk_unevenly)[0], expected, rtol=0, atol=1e-3)
 
 
 def train_with_all_fixed(rank, momentum):
@@ -151,37 +138,38 @@ def train_with_all_fixed(rank, momentum):
             return model, easgd.ElasticOptimizer(torch.optim.Adam(model.parameters()), rule="streaming", **options)
 
         model, optimizer = build()
-        for step in range(30):
+        for step in range(60):
             if step == resume_at:
                 weights, state = model.state_dict(), optimizer.state_dict()
                 model, optimizer = build()
                 model.load_state_dict(weights), optimizer.load_state_dict(state)
             time.sleep(pause * rank)
             take_steps(model, optimizer, [step], rank)
+        assert momentum or optimizer.stats().gain > 1.5
         optimizer.finish()
         return flat(optimizer.center())
 
-    return run(0), run(0.01), run(0, resume_at=13)
+    return run(0), run(0.01), run(0, resume_at=13), run(0, resume_at=43)
 
 
 @pytest.mark.parametrize("momentum", [0.5, None])
 def test_with_everything_fixed_it_repeats_bit_for_bit_also_through_a_resume(momentum):
-    for first, slower, resumed in run_ranks(3, train_with_all_fixed, momentum):
-        assert torch.equal(first, slower) and torch.equal(first, resumed)
+    for first, *others in run_ranks(3, train_with_all_fixed, momentum):
+        assert all(torch.equal(first, other) for other in others)
 
 
 def test_one_long_period_is_not_repeated_by_the_short_ones_after_it():
     average, total = torch.zeros(1), 0.0
     for steps, move in [(200, 1.0)] + [(1, 0.0)] * 300:
-        merge = Merge.choose(torch.ones(4), torch.zeros(4), torch.tensor(steps), torch.tensor(1000), None)
-        total += float(merge.move([torch.tensor([move])] * 4, Part(average, average, 1), 1.0))
+        merge = Merge.by_age(torch.ones(4), torch.zeros(4), torch.tensor(steps), torch.tensor(1000), None)
+        total += float(merge.move([torch.tensor([move])] * 4, average, 1, 1.0))
     assert 1 < total < 1.35
 
 
 def test_over_a_long_period_the_center_first_follows_the_fastest_worker():
     def shares(periods, age, work=(0.5, 0.95, 1.0), step_seconds=0.1):
-        leads = [lead_steps_for(period, step_seconds, SHORT_PERIOD_STEPS) for period in periods]
-        return shares_of(torch.tensor(work), torch.tensor(leads), torch.tensor(age))[0].tolist()
+        leads = [lead_steps_for(period, step_seconds) for period in periods]
+        return shares_by_age(torch.tensor(work), torch.tensor(leads), torch.tensor(age)).tolist()
 
     by_work, slow = pytest.approx([0.5 / 2.45, 0.95 / 2.45, 1 / 2.45]), [100, 200, 200]
     assert shares(slow, 1000)[1] > 0.95 and sum(shares(slow, 3000)) == pytest.approx(1)

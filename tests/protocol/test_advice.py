@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks.simulator.network import Route
 from easgd.reporting.gains import Gains, Signs
+from easgd.rules.step_length import Length
 
 STREAMING = {"rule": "streaming", "tau": "auto"}
 
@@ -22,7 +23,7 @@ def advice_during(world, learners):
 
 @pytest.mark.parametrize(
     ("words", "steps", "size", "bytes_per_second"),
-    [("The link is too slow", 1500, 40_000, 1500), ("The center's step is only", 600, 4, 1e9)],
+    [("The link is too slow", 1500, 40_000, 1500), ("The gain is only", 600, 4, 1e9)],
 )
 def test_the_summary_repeats_the_advice_of_the_status(world, words, steps, size, bytes_per_second):
     learners = [
@@ -45,6 +46,6 @@ def test_one_machine_gets_no_advice_nor_does_a_job_too_short_to_judge(world, nam
 def test_one_outage_does_not_make_a_link_slow():
     gains = Gains()
     for rows, period in (9000, 10), (1000, 1000):
-        gains.add("a", rows, 2, 2)
+        gains.add("a", rows, 2, Length(2, 2))
         gains.add_signs(rows, Signs(period, 2))
     assert gains.figures()["advice"] is None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import pytest
+import torch
 
 from easgd.protocol import messages as m
 from easgd.rules.arrivals import Arrivals, ChunkEnd, History, Mark
@@ -22,6 +23,11 @@ class Worker:
         return self.steps_per_second
 
 
+def weigh(arrivals, member, everyone, work, span, now):
+    size = span.stop - span.start
+    arrivals.move(member, everyone, work, span.start, torch.zeros(size), torch.ones(size), now)
+
+
 def test_shares_follow_the_work_and_a_dead_or_stalled_worker_counts_for_little():
     shares = Arrivals(8)
     members = [Worker(str(speed), speed) for speed in (20, 20, 10, 5)]
@@ -30,7 +36,7 @@ def test_shares_follow_the_work_and_a_dead_or_stalled_worker_counts_for_little()
         for member in working:
             member.last_step = now
         for member in working:
-            shares.weigh(member, members, m.Work(member.steps_per_second, 1.0, None, 20 * now), slice(0, 8), now)
+            weigh(shares, member, members, m.Work(member.steps_per_second, 1.0, None, 20 * now), slice(0, 8), now)
         return [member.history.share for member in working]
 
     period(1, members)
@@ -47,8 +53,13 @@ def test_no_share_is_kept_for_a_worker_that_has_died_or_is_joining_and_a_latecom
         """Each sends one of eight fragments. Returns the first one's share."""
         for member in working:
             member.last_step = now = tenths / 10
-            shares.weigh(
-                member, everyone, m.Work(8, 1.0, None, member.history.age + 1), slice(tenths % 8, tenths % 8 + 1), now
+            weigh(
+                shares,
+                member,
+                everyone,
+                m.Work(8, 1.0, None, member.history.age + 1),
+                slice(tenths % 8, tenths % 8 + 1),
+                now,
             )
         return working[0].history.share
 
@@ -66,7 +77,7 @@ def test_a_late_update_gets_only_the_share_that_the_others_left_meanwhile():
 
     def push(member, now, seconds=1):
         steady.last_step = late.last_step = now  # both train all the while
-        shares.weigh(member, everyone, m.Work(10 * seconds, 1.0, None, 10 * now), slice(0, 8), now)
+        weigh(shares, member, everyone, m.Work(10 * seconds, 1.0, None, 10 * now), slice(0, 8), now)
         return member.history.share
 
     assert [push(member, now) for now in range(1, 6) for member in everyone] == [0.5] * 10

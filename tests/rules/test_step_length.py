@@ -1,6 +1,7 @@
 """The streaming rule's adaptive step, with real workers and a real center on the virtual clock."""
 
 import logging
+import random
 from functools import partial
 from pathlib import Path
 
@@ -13,17 +14,18 @@ from benchmarks.simulator.world import World
 from easgd import status
 from easgd.protocol import messages as m
 from easgd.rules import choose_coupling
+from easgd.rules.shares import Team, shares_by_drift
 from easgd.rules.step_length import MAX_GAIN, Gauge
-from easgd.rules.streaming import Part, lengthened, merge_round
+from easgd.rules.streaming import Updates
 from support import second_release as release
 from support import world as messages
 
 STEP = 0.125
 
 
-def train(world, name, model, before_step, steps, lr=1e-3, **options):
+def train(world, name, model, before_step, steps, lr=1e-3, kind=torch.optim.SGD, **options):
     options = {"rule": "streaming", "tau": 8, "delay": 1, "wire": "float32", "fragments": 1} | options
-    local = torch.optim.SGD(model.parameters(), lr)
+    local = kind(model.parameters(), lr)
     optimizer = easgd.ElasticOptimizer(local, model=model, server=world.connector(name), **options)
     for step in range(steps):
         world.clock.sleep(STEP)
@@ -54,17 +56,78 @@ def travelled(world):
     return 1000 * (float(world.center.weights()[0]) - 10)
 
 
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
 @pytest.mark.parametrize(
     ("workers", "momentum", "times"), [(1, None, (0.9, 1)), (3, None, (3, 5)), (3, "auto", (0.9, 1))]
 )
-def test_steady_updates_add_up_unless_a_momentum_is_given(workers, momentum, times):
+def test_steady_updates_add_up_unless_a_momentum_is_given(workers, momentum, times, kind):
     with World() as world:
-        together(world, *(walker(steps=160, center_momentum=momentum) for _ in range(workers)))
+        together(world, *(walker(steps=160, center_momentum=momentum, kind=kind) for _ in range(workers)))
         assert times[0] < travelled(world) / 160 <= times[1] + 0.01
         text = status.render(world.center.status())
-    assert ("3.00 times the fastest machine's, which is the ideal speed-up. The center's step is" in text) == (
-        workers == 3
-    )
+    assert ("3.00 times the fastest machine's, which is the ideal speed-up." in text) == (workers == 3)
+    assert ("The gain is 3.0" in text) == (workers == 3 and not momentum)
+
+
+def noting_rates(kind, rates):
+    """Builds an optimizer that adds the rate of each of its steps to `rates`, as a multiple of the user's."""
+
+    def build(parameters, lr):
+        local = kind(parameters, lr)
+        local.register_step_pre_hook(lambda *_: rates.append(float(local.param_groups[0]["lr"] / lr)))
+        return local
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("kind", "lr", "workers", "most"),
+    [
+        (torch.optim.AdamW, 1e-3, 1, 1),
+        (torch.optim.AdamW, 1e-3, 2, 2),
+        (torch.optim.AdamW, torch.tensor(1e-3), 2, 2),
+        (torch.optim.RMSprop, 1e-3, 6, MAX_GAIN),
+        (torch.optim.SGD, 1e-3, 2, 1),
+    ],
+)
+def test_only_bounded_steps_get_the_gain_and_the_user_never_sees_another_rate(kind, lr, workers, most):
+    rates = []
+    with World() as world:
+        optimizers = together(world, *(walker(lr=lr, kind=noting_rates(kind, rates)) for _ in range(workers)))
+    assert min(rates) == 1 and max(rates) == pytest.approx(most, rel=0.01)
+    assert all(optimizer.param_groups[0]["lr"] is lr for optimizer in optimizers)
+
+
+@pytest.mark.parametrize("lost", ["the center", "the other worker"])
+def test_a_worker_that_is_left_alone_goes_back_to_its_own_rate(lost):
+    def lose(model, step):
+        slope(model, step)
+        if step == 80 and lost == "the center":
+            world.center.kill()
+
+    rates = []
+    with World() as world:
+        options = {"tau": None, "delay": None}
+        other = walker(steps=80, kind=torch.optim.Adam, **options)
+        together(world, walker(lose, 160, kind=noting_rates(torch.optim.Adam, rates), **options), other)
+    assert rates[79] > 1.9 and set(rates[120:]) == {1}
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+def test_a_rate_at_the_edge_of_stability_does_no_worse_than_on_one_machine(kind):
+    """The flat directions make the updates agree, while the steepest would blow up under a longer step of SGD's."""
+    curvature = torch.logspace(-3, 0, 256)
+
+    def bowl(model, step):
+        model[0].grad = curvature * (model[0].detach() - 100)
+
+    def loss(workers):
+        with World() as world:
+            lr = 1.9 if kind is torch.optim.SGD else 0.002
+            together(world, *(walker(bowl, 240, start=101.0, lr=lr, kind=kind) for _ in range(workers)))
+            return float(curvature.dot((world.center.weights() - 100).square()))
+
+    assert loss(4) < loss(1)
 
 
 def test_updates_that_swing_get_no_addition_and_the_user_is_told(caplog):
@@ -73,7 +136,7 @@ def test_updates_that_swing_get_no_addition_and_the_user_is_told(caplog):
 
     with World() as world, caplog.at_level(logging.WARNING):
         optimizer, _ = together(world, walker(swing, 240), walker(swing, 240))
-        assert optimizer.stats().step_length == 1 and abs(travelled(world)) <= 32
+        assert optimizer.stats().gain == optimizer.stats().step_length == 1 and abs(travelled(world)) <= 32
         assert "so more machines add little" in status.render(world.center.status())
     assert caplog.text.count("so more machines add little") == 2
 
@@ -87,11 +150,35 @@ def test_weights_that_drift_fast_get_little_addition():
     assert 0 < end(0.0) - end(0.0, momentum=0) < (end(10.0) - end(10.0, momentum=0)) / 10
 
 
-@pytest.mark.parametrize(("delay", "momentum", "alpha"), [(30, None, 1), (45, None, 0.5), (30, "auto", 0.5)])
-def test_a_late_pull_is_whole_under_an_adaptive_step_if_the_period_has_steps_left(delay, momentum, alpha):
+@pytest.mark.parametrize(("start", "follows_one"), [(0.01, True), (10.0, False)])
+def test_over_a_long_period_the_center_follows_one_worker_only_if_the_weights_drift_far(start, follows_one):
+    def aside(sign, model, step):
+        model[0].grad = -torch.tensor([1.0, sign]).repeat(128)
+
     with World() as world:
-        (optimizer,) = together(world, walker(steps=140, tau=45, delay=delay, center_momentum=momentum))
-        assert optimizer.stats().alpha == alpha
+        together(world, *(walker(partial(aside, sign), 200, start, tau=60) for sign in (1, -1)))
+        along, across = (world.center.weights()[:2] - start).tolist()
+    assert across > 0.75 * along if follows_one else abs(across) < 0.25 * along
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_shares_add_up_and_only_the_leader_gets_more_than_its_work(seed):
+    draw = random.Random(seed)
+    count = draw.randint(1, 8)
+    work = torch.tensor([1.0] + [draw.choice([0, 0.1, 0.5, 1]) for _ in range(count - 1)])
+    periods = torch.tensor([draw.choice([1.0, 12, 50, 1000]) for _ in range(count)])
+    drift = torch.tensor(draw.choice([0.0, 1e-4, 1e-2, float("inf")]))
+    shares, throughput = shares_by_drift(Team(work, periods, torch.ones(count)), drift)
+    favoured = shares > work / work.sum() + 1e-6
+    assert float(shares.sum()) == pytest.approx(1) and shares.min() >= 0 and 1 <= throughput <= work.sum() + 1e-5
+    assert favoured.sum() <= (periods.max() > 12) and (work[favoured] == 1).all()
+
+
+def test_the_leader_is_a_fast_worker_with_a_good_link():
+    team = Team(torch.tensor([1.0, 0.25, 0.9]), torch.tensor([200.0, 3, 10]), torch.ones(3))
+    shares, throughput = shares_by_drift(team, torch.tensor(1.0))
+    assert shares.tolist() == pytest.approx([0, 0.25 / 2.15, 1.9 / 2.15], abs=1e-3)
+    assert float(throughput) == pytest.approx(1.15 / 0.9, abs=1e-3)
 
 
 @pytest.mark.parametrize("momentum", [None, 1.0])
@@ -171,22 +258,23 @@ def test_a_state_of_the_second_release_keeps_its_momentum_also_when_saved_again(
 
 
 @pytest.mark.parametrize("speeds", [(1, 1), (1, 0.25, 0.25, 0.25, 0.25), (1,) * 16])
-def test_it_converges_at_every_curvature_even_while_the_gain_is_at_its_most(speeds):
-    work, values = 12.0 * torch.tensor(speeds), torch.ones(64)
+@pytest.mark.parametrize("period", [4.0, 12.0, 100.0])
+def test_the_momentum_converges_at_every_curvature_even_while_the_gain_is_at_its_most(speeds, period):
+    work, values = period * torch.tensor(speeds), torch.ones(64)
     curvature, average, zeros = torch.logspace(-3, 0, 64), torch.zeros(64), torch.zeros(len(speeds))
     gauge = Gauge(torch.zeros(Gauge.size_for(1)))
-    for _ in range(150):
-        merge = merge_round(work, zeros, zeros, zeros + 1, None)
-        merge = lengthened(merge, work, zeros + 1, torch.ones(len(speeds), 1), gauge, drift=1e6)
-        values += merge.move([values * ((1 - curvature) ** steps - 1) for steps in work], Part(values, average, 64), 1)
-    assert gauge.gain() == MAX_GAIN and values.abs().max() < 0.02
+    for _ in range(round(2400 / period) + 100):
+        updates = Updates(work, zeros, zeros, zeros + 1, takes_gain=zeros)
+        merge = updates.merge_adaptively(gauge, torch.ones(len(speeds), 1), torch.tensor([1e6]), 1.0)
+        values += merge.move([values * ((1 - curvature) ** steps - 1) for steps in work], average, 64, 1)
+    assert float(gauge.gain) == pytest.approx(min(MAX_GAIN, sum(speeds))) and values.abs().max() < 0.02
 
 
-def test_a_long_round_with_little_progress_gets_no_more_addition_than_its_size_bears_out():
-    values, average, zeros = torch.full((64,), 1e6), torch.zeros(64), torch.zeros(4)
+def test_a_long_round_after_a_stall_gets_next_to_no_addition():
+    average, zeros = torch.zeros(64), torch.zeros(4)
     gauge = Gauge(torch.zeros(Gauge.size_for(1)))
     for steps, progress in [*[(20, 20)] * 40, (2000, 300)]:
-        merge = merge_round(zeros + steps, zeros, zeros + 1000, zeros + 1, None)
-        merge = lengthened(merge, zeros + steps, zeros + 1, torch.ones(4, 1), gauge, drift=1.0)
-        move = merge.move([torch.full((64,), float(progress))] * 4, Part(values, average, 64), 1)
-    assert float(move[0]) / 300 == pytest.approx(1 + MAX_GAIN * 3)
+        updates = Updates(zeros + steps, zeros, zeros, zeros + 1, takes_gain=zeros)
+        merge = updates.merge_adaptively(gauge, torch.ones(4, 1), torch.tensor([1e6]), 1.0)
+        move = merge.move([torch.full((64,), float(progress))] * 4, average, 64, 1)
+    assert float(move[0]) == pytest.approx(300)

@@ -55,7 +55,7 @@ def test_the_quadratic_is_drawn_and_the_dashboard_opens_on_its_layout(tmp_path, 
     questions = get("plugin/custom_scalars/layout")["category"]
     charts = [chart["multiline"]["tag"][0].strip("^$") for question in questions for chart in question["chart"]]
     # This job's settings were never changed, and its rule has no step length.
-    assert len(questions) == 5 and set(charts) - tags == {"changes/", "center/step_length"}
+    assert len(questions) == 5 and set(charts) - tags == {"changes/", "center/step_length", "center/gain"}
     assert "final/test_loss" in tags
     assert "&lt;b&gt;bold" in get("plugin/text/text?run=job&tag=config")[0]["text"]
     experiment = get('plugin/hparams/experiment?request={"experimentName":""}')

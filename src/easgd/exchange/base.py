@@ -23,6 +23,7 @@ from easgd.rules.delayed import DelayedCoupling
 from easgd.rules.elastic import Coupling, Rates
 from easgd.rules.guard import Yardstick
 from easgd.rules.pacing import Period, Schedule, Transit, streaming_fragment_count
+from easgd.rules.step_length import Length
 from easgd.rules.streaming import StreamingCoupling
 from easgd.util.errors import UsageError
 
@@ -238,9 +239,8 @@ class StreamingExchange(Exchange, Protocol):
     """For how many seconds a fragment may be held back for the other workers' updates. The stepper sets it."""
     share: float
     """This worker's part in the center's last move."""
-    step_length: float
-    gain: float
-    """See `rules.arrivals.Length`. The gain changes only in `collect`."""
+    length: Length
+    """Its gain changes only in `collect`."""
 
     def is_back(self, fragment: Fragment) -> bool:
         """Whether `collect` would return at once."""

@@ -32,7 +32,9 @@ class Stats:
     workers: int
     tau: int
     step_length: float | None = None
-    """Under the streaming rule, the center's step as a multiple of the workers' mean update."""
+    """Under the streaming rule, the center's step as a multiple of a plain average's."""
+    gain: float | None = None
+    """Under the adaptive rule, the factor on the learning rate of an optimizer such as Adam."""
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Counters:
     """The norm of each fragment's last gap."""
     rates: Rates = field(default_factory=lambda: Rates(alpha=0.0, beta=0.0, workers=0))
     step_length: float | None = None
+    gain: float | None = None
 
     def read(self, tau: int) -> Stats:
         totals = {name: value for name, value in vars(self).items() if name not in ("rates", "distances")}

@@ -16,11 +16,11 @@ from easgd.util.errors import UsageError
 
 logger = logging.getLogger("easgd")
 
-FORMAT_VERSION = 4
-ISLAND_FORMAT = 5
+FORMAT_VERSION = 6
+ISLAND_FORMAT = 7
 """The later one, which `optim/island_state.py` describes, is written only where it is needed."""
-FIRST_ISLAND_FORMAT = 3
-"""Formats 2 and 3 are the same as these two, without `may_adapt` and the gauges."""
+ISLAND_FORMATS = 3, 5, ISLAND_FORMAT
+"""Formats 4 and 5 are these two without the gains and the gauges' trends. 2 and 3 have no gauges or `may_adapt`."""
 GAUGE = "gauge"
 """With this, the keys of the gauges among the `remainders` begin."""
 

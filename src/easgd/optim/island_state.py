@@ -1,4 +1,4 @@
-"""An island's saved elastic state: format 5.
+"""An island's saved elastic state: format 7.
 
 A rank's stripes would fit no island of another size. So all that is large is saved by name, in tensors that are shaped
 and sharded like the weights, and `torch.distributed.checkpoint` can cut them anew. It loads in place, so a fresh
@@ -9,7 +9,7 @@ optimizer gives the same keys as a trained one.
 | `center`                 | The center. Before the first step it is only room for one.                    |
 | `snapshots`, `trails`    | If the rule has them. Where there is none just now, the center's values.      |
 | `residuals`, `averages`  | Of an encoded all-reduce. Where another island adds the updates up, zeros.    |
-| `packed`                 | All else, as bytes: format 4's entries, the tensors' order, and runs' lengths |
+| `packed`                 | All else, as bytes: format 6's entries, the tensors' order, and runs' lengths |
 """
 
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ from easgd.core import sharding
 from easgd.core.layout import Layout
 from easgd.core.staging import CPU
 from easgd.exchange.base import ExchangeContext, ExchangeOptions
-from easgd.exchange.state import FIRST_ISLAND_FORMAT, GAUGE, ISLAND_FORMAT, DelayedState, ElasticState
+from easgd.exchange.state import GAUGE, ISLAND_FORMAT, ISLAND_FORMATS, DelayedState, ElasticState
 from easgd.optim.saving import pack, unpack
 from easgd.rules.delayed import DelayedCoupling
 from easgd.util.errors import UsageError
@@ -74,7 +74,7 @@ def to_dict(
 
 def opened(saved: dict[str, Any] | None) -> dict[str, Any] | None:
     """With the packed entries beside the others, and the tensors in the order in which they were saved."""
-    if saved is None or saved["format_version"] not in (FIRST_ISLAND_FORMAT, ISLAND_FORMAT):
+    if saved is None or saved["format_version"] not in ISLAND_FORMATS:
         return saved
     saved = unpack(saved["packed"]) | saved
     for kind in saved.keys() & {"center", *RUNS, *SUMS}:

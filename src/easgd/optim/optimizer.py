@@ -69,7 +69,8 @@ class ElasticOptimizer(Optimizer):
             The streaming rule's default is to pull on arrival.
         center_momentum: For the delayed rule: Nesterov momentum on the center's moves. Default: 0. For the
             streaming rule: how much of their recent average is added to each, or "auto" to follow the workers'
-            shares. Its default, "adaptive", lengthens the center's step while the updates keep their direction.
+            shares. Its default, "adaptive", lengthens the steps while the updates keep their direction. It then
+            multiplies the learning rate of an optimizer such as Adam, during a step only, by up to 4.
         model: Gives the tensors their names, and the center its own BatchNorm statistics.
         process_group: The workers. Default: all ranks, or this process alone without `torch.distributed`.
         island: The process group or `DeviceMesh` of the ranks that act as one worker. Default: that of a `model` under

@@ -16,6 +16,7 @@ from easgd.optim.local import LocalStep
 from easgd.reporting import gains
 from easgd.rules.elastic import Rates
 from easgd.rules.pacing import FlowControl, Throttle, Transit
+from easgd.rules.step_length import Length
 from easgd.rules.streaming import Effort, alpha_after_absence, alpha_for
 
 logger = logging.getLogger("easgd")
@@ -42,11 +43,10 @@ class StreamingStepper(DelayedStepper):
             own.sent_at = self._last_turn(fragment)
             if fragment.start in self.state.delayed.pull_at:
                 own.note("arrive")
-        self._is_adaptive = context.streaming_coupling.is_adaptive
         self._effort = Effort([min(own.sent_at, self.schedule.tau) for own in context.states])
         self._periods: deque[int] = deque(maxlen=RECENT_PERIODS)
-        self._short_since = self.state.step
-        """Since this step, there have been several workers, and the center's step has been short."""
+        self._low_since = self.state.step
+        """Since this step, there have been several workers, and the gain has been low."""
         self._report_at = FIRST_REPORT_PERIODS * count
         self._reported = ("", 0.0, 0)
         self._has_warned = False
@@ -54,14 +54,13 @@ class StreamingStepper(DelayedStepper):
 
     def _read_clocks(self) -> None:
         """An island goes by its leader's."""
-        exchange = self.exchange
-        own = self.context.stopwatch.step_seconds, self.context.counters.exchange_seconds
-        agreed = self.island.decide("reading the clock", lambda: (*own, exchange.step_length, exchange.gain))
-        self._step_seconds, self._spent_seconds, self._step_length, self._gain = agreed
+        own = self.context.stopwatch.step_seconds, self.context.counters.exchange_seconds, *self.exchange.length
+        self._step_seconds, self._spent_seconds, total, gain = self.island.decide("reading the clock", lambda: own)
+        self._length = Length(total, gain)
 
     def _rate_factor(self) -> float:
         is_fresh = self.state.step - self._heard_at <= GAIN_PERIODS * self.schedule.tau
-        return self._gain if self._takes_gain and is_fresh else 1.0
+        return self._length.gain if self._length.gain and self._takes_gain and is_fresh else 1.0
 
     def _last_turn(self, fragment: Fragment) -> int:
         """Before the state was loaded. If the clock decided that, it is unknown, but some progress may be unsent."""
@@ -170,7 +169,7 @@ class StreamingStepper(DelayedStepper):
         update.lead_steps = self._effort.lead_steps
         update.takes_gain = self._takes_gain
         super()._send(update, collected, leaving)
-        self.context.counters.step_length = self._step_length
+        self.context.counters.step_length, self.context.counters.gain = self._length
         self._wire = update.codec.wire if update.codec else "float32"
         if fragment.index == 0 and steps and self._effort.sent > len(self.context.fragments):
             self._periods.append(steps)
@@ -195,16 +194,17 @@ class StreamingStepper(DelayedStepper):
             self.exchange_all(last=True)
 
     def _warn_of_little_gain(self) -> None:
-        """Once. A slow link shows after two periods, and a short step only when it has lasted."""
+        """Once. A slow link shows after two periods, and a low gain only when it has lasted."""
         is_alone = self.context.counters.rates.workers < 2
-        if is_alone or self._step_length >= gains.SHORT_STEP:
-            self._short_since = self.state.step
+        gain = self._length.gain
+        if is_alone or not gain or gain >= gains.LOW_GAIN:
+            self._low_since = self.state.step
         if self._has_warned or is_alone:
             return
         follows_link = self.context.options.follows_link and len(self._periods) > 1
         advice = gains.link_advice(min(self._periods)) if follows_link else None
-        if self._is_adaptive and self.state.step - self._short_since >= gains.SETTLED_STEPS:
-            advice = advice or gains.step_advice(self._step_length)
+        if gain and self.state.step - self._low_since >= gains.SETTLED_STEPS:
+            advice = advice or gains.gain_advice(gain)
         if advice:
             self._has_warned = True
             logger.warning("%s", advice)
@@ -230,7 +230,7 @@ class StreamingStepper(DelayedStepper):
         limit = "what the link needs" if is_link_full else "as short as the arithmetic and the latency allow"
         has_momentum = self.context.streaming_coupling.momentum is not None
         sharing = f"for its part of the work of {rates.workers} worker(s)"
-        if rates.workers > 1 and not self._is_adaptive and self.state.step < 2 * self._effort.lead_steps:
+        if rates.workers > 1 and not self._length.gain and self.state.step < 2 * self._effort.lead_steps:
             sharing = f"as so long a period favours the fastest worker until step {2 * self._effort.lead_steps:,.0f}"
         choices = [
             f"{count} fragment(s), {reason(options.fragments != 'auto', 'by the size of the model')}",
@@ -241,7 +241,7 @@ class StreamingStepper(DelayedStepper):
             else f"pulls on arrival, after {self._flow.delay:.1f} steps",
             f"alpha={rates.alpha:.2f}, {reason(self._coupling.alpha, 'for that delay')}",
             f"a share of {self.exchange.share:.0%}, {sharing}",
-            f"a center's step of {self._step_length:.1f} mean updates, {reason(has_momentum, 'for the run so far')}",
+            f"a center's step of {self._length.total:.1f} plain averages, {reason(has_momentum, 'for the run so far')}",
             f"{self._rate_factor():.1f} times the learning rate, which is part of that step",
         ]
         logger.info("Streaming at step %d: %s", self.state.step, "; ".join(choices))

@@ -455,8 +455,8 @@ class Chunk(Reply, frozen=True):
     absence: Amount = 0.0
     """Of this worker's last update; see `rules.arrivals.History`."""
     step_length: Amount = 1.0
-    gain: Annotated[float, Meta(ge=1, le=MAX_GAIN)] = 1.0
-    """See `rules.arrivals.Length`."""
+    gain: Annotated[float, Meta(ge=1, le=MAX_GAIN)] | None = None
+    """See `rules.step_length.Length`."""
 
 
 class ReportReply(Reply, frozen=True):

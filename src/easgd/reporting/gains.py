@@ -5,17 +5,24 @@ from dataclasses import dataclass, field
 from heapq import nlargest
 from typing import NamedTuple
 
+from easgd.rules.step_length import Length
+
 MAX_NAMED_WORKERS = 64
 SLOW_PERIOD = 80
 """In steps. Workers that hear from each other more seldom than this gain little, unless the run is very long."""
-SHORT_STEP = 1.25
+LOW_GAIN = 1.15
 SETTLED_STEPS = 150
-"""Over fewer, the center's step may be short in any job."""
+"""Over fewer, the gain may be low in any job."""
 
 
 def throughput_over_fastest(speeds: Sequence[float]) -> float | None:
     """It is the ideal speed-up."""
     return sum(speeds) / max(speeds) if any(speeds) else None
+
+
+def figures_of(length: Length | None) -> dict[str, float | None]:
+    """Under their names in the status and the curves."""
+    return {"step_length": length.total if length else None, "gain": length.gain if length else None}
 
 
 def link_advice(period: float) -> str | None:
@@ -29,14 +36,15 @@ def link_advice(period: float) -> str | None:
     )
 
 
-def step_advice(step_length: float) -> str | None:
-    """For a job of several workers whose step is adaptive, and has settled."""
-    if step_length >= SHORT_STEP:
+def gain_advice(gain: float) -> str | None:
+    """For a job of several workers whose gain has settled."""
+    if gain >= LOW_GAIN:
         return None
     return (
-        f"The center's step is only {step_length:.1f} times the workers' mean update, so more machines add little. "
-        "The usual causes are a high learning rate, machines that are far slower than the fastest one, and a long "
-        "period, which a faster link or fewer trainable weights would shorten."
+        f"The gain is only {gain:.1f}, so more machines add little for now. The usual causes are the start of "
+        "pre-training, a high learning rate, machines that are far slower than the fastest one, and a long period, "
+        "which a faster link or fewer trainable weights would shorten. If it lasts, compare with the fastest machine "
+        "alone."
     )
 
 
@@ -45,11 +53,11 @@ class Signs(NamedTuple):
 
     period: float = 0.0
     """The fastest worker's, in steps."""
-    step_length: float | None = None
-    """Only if it is adaptive, and has settled."""
+    gain: float | None = None
+    """Only once it has settled."""
 
     def advice(self) -> str | None:
-        return link_advice(self.period) or (step_advice(self.step_length) if self.step_length else None)
+        return link_advice(self.period) or (gain_advice(self.gain) if self.gain else None)
 
 
 @dataclass
@@ -63,34 +71,37 @@ class Gains:
     """What the fastest machine of each moment trained."""
     lengthened_rows: float = 0.0
     """The rows, each times the length of the center's step at its time. Only the streaming rule has one."""
+    gained_rows: float = 0.0
+    """Likewise, times the gain."""
     shared_rows: float = 0.0
     """Those that were trained while several workers were sending."""
     shared_turns: float = 0.0
     """Those rows, each divided by the period at its time. So an outage counts as one long period, and no more."""
     settled_rows: float = 0.0
-    """Those that were trained while the step could be judged."""
-    settled_lengthened_rows: float = 0.0
+    """Those that were trained while the gain could be judged."""
+    settled_gained_rows: float = 0.0
 
-    def add(self, worker: str, rows: float, throughput: float | None, step_length: float | None) -> None:
+    def add(self, worker: str, rows: float, throughput: float | None, length: Length | None) -> None:
         self.rows[worker] = self.rows.get(worker, 0) + rows
         if len(self.rows) > 2 * MAX_NAMED_WORKERS:
             self.rows = dict(nlargest(MAX_NAMED_WORKERS, self.rows.items(), key=lambda item: item[1]))
         self.total_rows += rows
         self.fastest_rows += rows / (throughput or 1)
-        if step_length:
-            self.lengthened_rows += rows * step_length
+        if length:
+            self.lengthened_rows += rows * length.total
+            self.gained_rows += rows * (length.gain or 0)
 
     def add_signs(self, rows: float, signs: Signs) -> None:
         if signs.period:
             self.shared_rows += rows
             self.shared_turns += rows / signs.period
-        if signs.step_length:
+        if signs.gain:
             self.settled_rows += rows
-            self.settled_lengthened_rows += rows * signs.step_length
+            self.settled_gained_rows += rows * signs.gain
 
     def _mean_signs(self) -> Signs:
         period = self.shared_rows / self.shared_turns if self.shared_turns else 0.0
-        return Signs(period, self.settled_lengthened_rows / self.settled_rows if self.settled_rows else None)
+        return Signs(period, self.settled_gained_rows / self.settled_rows if self.settled_rows else None)
 
     def figures(self) -> dict[str, object]:
         """The summary's."""
@@ -100,10 +111,13 @@ class Gains:
             "work": {worker: round(rows / self.total_rows, 4) for worker, rows in sorted(self.rows.items())},
             "throughput_over_fastest": round(self.total_rows / self.fastest_rows, 2),
             "step_length": round(max(1, self.lengthened_rows / self.total_rows), 2) if self.lengthened_rows else None,
+            "gain": round(max(1, self.gained_rows / self.total_rows), 2) if self.gained_rows else None,
             "advice": self._mean_signs().advice(),
         }
 
 
-def describe(throughput: float, step_length: float | None) -> str:
+def describe(throughput: float, step_length: float | None, gain: float | None) -> str:
     text = f"The throughput is {throughput:.2f} times the fastest machine's, which is the ideal speed-up."
-    return text + (f" The center's step is {step_length:.1f} times the workers' mean update." if step_length else "")
+    if gain:
+        text += f" The gain is {gain:.1f}, which is a rough estimate of the real one."
+    return text + (f" The center's step is {step_length:.1f} times that of a plain average." if step_length else "")

@@ -30,7 +30,8 @@ class Summary:
     """Each worker's part of the rows."""
     throughput_over_fastest: float | None = None
     step_length: float | None = None
-    """The center's, as a multiple of the workers' mean update. All three are means over the job."""
+    gain: float | None = None
+    """See `rules.step_length.Length`. All four are means over the job."""
     advice: str | None = None
     """Why the job's machines gained little, if they did."""
 
@@ -60,7 +61,7 @@ class Summary:
         ]
         if len(self.work) > 1 and self.throughput_over_fastest:
             lines.append(f"The work: {', '.join(f'{worker} {part:.0%}' for worker, part in self.work.items())}.")
-            lines.append(gains.describe(self.throughput_over_fastest, self.step_length))
+            lines.append(gains.describe(self.throughput_over_fastest, self.step_length, self.gain))
         if self.advice:
             lines.append(self.advice)
         if self.succeeded:

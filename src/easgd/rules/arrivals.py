@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from easgd.rules.shares import Team, parts_of
-from easgd.rules.step_length import Gauge, leverage_of, sample_stride
+from easgd.rules.step_length import Gauge, Length, leverage_of, sample_stride
 from easgd.rules.streaming import Merge
 
 SLACK = 2.0
@@ -131,13 +131,6 @@ class Work(Protocol):
     def takes_gain(self) -> bool: ...
 
 
-class Length(NamedTuple):
-    gain: float
-    """By which workers multiply their learning rates."""
-    total: float
-    """Of the center's move, as a multiple of the mean update that workers would send at their own rates."""
-
-
 class Arrivals:
     """A center's side of the rule, for a model of `size` values. It merges each chunk of an update as it arrives."""
 
@@ -157,12 +150,13 @@ class Arrivals:
         """Whether the job's step is, where a worker leaves the momentum to the center."""
 
     @property
-    def step_length(self) -> float | None:
-        return statistics.fmean(length.total for length in self._lengths.values()) if self._lengths else None
-
-    @property
-    def gain(self) -> float:
-        return statistics.fmean(length.gain for length in self._lengths.values()) if self._lengths else 1.0
+    def length(self) -> Length | None:
+        """The mean over the chunks. None until a streaming worker has sent one."""
+        if not self._lengths:
+            return None
+        gains = [length.gain for length in self._lengths.values() if length.gain]
+        total = statistics.fmean(length.total for length in self._lengths.values())
+        return Length(total, statistics.fmean(gains) if gains else None)
 
     def history_from(self, now: float) -> History:
         """For a worker that joins."""
@@ -205,7 +199,7 @@ class Arrivals:
             lead_steps = torch.tensor([other.history.lead_steps for other in training])
             merge = Merge.by_age(team.work, lead_steps, steps, torch.tensor(self._age), work.momentum)
             full = float(merge.shares[own])
-            gain = 1.0
+            gain = None
 
         share = float(merge.shares[own])
         if len(training) > 1 or not work.steps:  # a worker that stood still while others went on has done less
@@ -219,7 +213,7 @@ class Arrivals:
         if work.momentum == 0:
             merge = replace(merge, momentum=torch.zeros(()))
         if learnt and (work.momentum != 0 or offset not in self._lengths):
-            self._lengths[offset] = Length(gain, (gain if work.takes_gain else 1) * (1 + float(merge.momentum)))
+            self._lengths[offset] = Length.of(float(merge.momentum), gain, work.takes_gain)
         return merge.move([gap], self._average[span], learnt, work.beta)
 
     def _note(self, worker: Worker, work: Work, span: slice, now: float) -> Mark:

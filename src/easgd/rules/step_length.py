@@ -20,6 +20,7 @@ bounded by its rate. SGD could blow up within one period, so it keeps its rate a
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +42,17 @@ MAX_GAIN = 4.0
 MOMENTUM = 1.7
 FAST_DRIFT = 0.004
 """Half of the calm is lost where the weights move steadily by this part of their size in each step."""
+
+
+class Length(NamedTuple):
+    total: float = 1.0
+    """How many times as far the center moves as it would by a plain mean, with no gain and no momentum."""
+    gain: float | None = None
+    """None where the rule is not adaptive."""
+
+    @classmethod
+    def of(cls, momentum: float, gain: float | None, takes_gain: bool) -> "Length":
+        return cls((gain if gain and takes_gain else 1) * (1 + momentum), gain)
 
 
 class Gauge:
@@ -69,6 +81,10 @@ class Gauge:
     @property
     def gain(self) -> Tensor:
         return torch.exp(self._log_gain)
+
+    @property
+    def agreement(self) -> Tensor:
+        return torch.clamp((self.cosine - LOW_COSINE) / (HIGH_COSINE - LOW_COSINE), 0, 1)
 
     def observe(self, sample: Tensor, steps: Tensor, coverage: float) -> None:
         """`sample` is of the mean update, or of the part `coverage` of it, in a round of that many `steps`.
@@ -103,10 +119,10 @@ class Gauge:
 
     def choose(self, drift: Tensor, throughput: Tensor, shares: Tensor, takes_gain: Tensor, most: Tensor) -> None:
         """Sets the gain, and the momentum up to `most`. `takes_gain` is 1 for each worker that applies the gain."""
-        agreement = ((self.cosine - LOW_COSINE) / (HIGH_COSINE - LOW_COSINE)).clamp(0, 1)
         calm = 1 / (1 + (drift / FAST_DRIFT) ** 3)
-        self._log_gain.copy_(throughput.clamp(1, MAX_GAIN).log() * agreement * calm)
-        length = 1 + calm * MOMENTUM * (1 - shares.square().sum())
+        self._log_gain.copy_(throughput.clamp(1, MAX_GAIN).log() * self.agreement * calm)
+        swing = (-self.cosine / HIGH_COSINE).clamp(0, 1)  # the center is overshooting
+        length = 1 + (1 - swing) * calm * MOMENTUM * (1 - shares.square().sum())
         length = length * (1 + (self.gain - 1) * shares.dot(1 - takes_gain))
         self.momentum.copy_(torch.minimum(length - 1, most))
 

@@ -12,6 +12,7 @@ from easgd.core.manifest import split
 from easgd.protocol import messages as m
 from easgd.reporting import gains
 from easgd.rules.pacing import MAX_HOLD_SECONDS, awaits_others
+from easgd.rules.step_length import Length
 from easgd.rules.streaming import ADAPTIVE
 from easgd.server import admission, steering
 from easgd.server.frozen import FrozenCenter
@@ -289,6 +290,7 @@ class Center:
             return []
         kept = self.job.read(follow.peek_at, span) if self.job and follow.peek_at else None
         answer = weights.downloads.follow(member, follow, weights.values[span] if kept is None else kept)
+        length = weights.arrivals.length or Length()
         header = self._chunk_header(
             now,
             wire=answer.wire,
@@ -296,8 +298,8 @@ class Center:
             held=round(weights.downloads.release(member, now), 3),
             share=round(member.history.share, 3),
             absence=round(member.history.absence, 2),
-            step_length=round(weights.arrivals.step_length or 1, 2),
-            gain=round(weights.arrivals.gain, 2),
+            step_length=round(length.total, 2),
+            gain=length.gain and round(length.gain, 2),
         )
         return m.encode(header, answer.payload)
 
@@ -338,7 +340,7 @@ class Center:
             if job:  # first, so that an evaluation that outlasted the absence limit still counts
                 job.absorb(member.name, report, now)
                 live = self.members.live(now)
-                job.note_rows(member.name, rows, live, self.weights.arrivals.step_length, self._signs(live))
+                job.note_rows(member.name, rows, live, self.weights.arrivals.length, self._signs(live))
             if is_active and (reason := self.members.note_step(member, self.version, now)):
                 return self._reset(member, reason)
         live = self.members.live(now)
@@ -397,7 +399,7 @@ class Center:
             "uptime_seconds": round(now - self._lineage.started, 1),
             "live_workers": len(live),
             "throughput_over_fastest": gains.throughput_over_fastest(speeds),
-            "step_length": self.weights.arrivals.step_length,
+            **gains.figures_of(self.weights.arrivals.length),
             "advice": self._signs(live).advice(),
             "snapshot_error": self.orders.snapshot_error,
             "job": self.job.describe(sum(speeds)) if self.job else None,
@@ -405,14 +407,13 @@ class Center:
         }
 
     def _signs(self, live: list[Member]) -> gains.Signs:
-        arrivals = self.weights.arrivals
         sending = [member for member in live if member.history.turns > 1]
         if len(sending) < 2:
             return gains.Signs()
         fastest = max(sending, key=lambda member: member.speed)
-        has_settled = arrivals.is_adaptive and fastest.history.age >= gains.SETTLED_STEPS
-        step_length = (arrivals.step_length or 1) if has_settled else None
-        return gains.Signs(fastest.history.period * fastest.steps_per_second, step_length)
+        length = self.weights.arrivals.length
+        gain = length.gain if length and fastest.history.age >= gains.SETTLED_STEPS else None
+        return gains.Signs(fastest.history.period * fastest.steps_per_second, gain)
 
     def state_dict(self, now: float) -> dict[str, Any] | None:
         """It takes no copy: `center` is the live memory. None until the center is seeded."""

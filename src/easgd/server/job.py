@@ -24,9 +24,10 @@ from easgd.protocol.messages import (
     Totals,
     Upload,
 )
-from easgd.reporting.gains import Gains, Signs, throughput_over_fastest
+from easgd.reporting.gains import Gains, Signs, figures_of, throughput_over_fastest
 from easgd.reporting.scoreboard import RUINED, Scoreboard
 from easgd.reporting.summary import Status, Summary
+from easgd.rules.step_length import Length
 from easgd.server.export import Export
 from easgd.server.frozen import FrozenCenter
 from easgd.server.ledger import Ledger
@@ -209,17 +210,17 @@ class Job:
         is_fast = member in staying and all(2 * member.speed >= other.speed for other in staying)
         return leases, self._eval_task_for(member.name, freeze, is_fast)
 
-    def note_rows(self, worker: str, rows: int, live: list[Member], step_length: float | None, signs: Signs) -> None:
+    def note_rows(self, worker: str, rows: int, live: list[Member], length: Length | None, signs: Signs) -> None:
         """That worker has trained so many more."""
         throughput = throughput_over_fastest([member.record.throughput.rows_per_second for member in live])
         if rows:
-            self._gains.add(worker, rows, throughput, step_length)
+            self._gains.add(worker, rows, throughput, length)
             self._gains.add_signs(rows, signs)
         at = self.ledger.totals.batches
         (last_at, last_live) = self._plotted
         if at > last_at and (len(live) != last_live or at - last_at >= self.plan.budget / 100):
             self._plotted = at, len(live)
-            figures = {"live_workers": len(live), "throughput_over_fastest": throughput, "step_length": step_length}
+            figures = {"live_workers": len(live), "throughput_over_fastest": throughput} | figures_of(length)
             self._records.add_points("center", at, {f"center/{name}": v for name, v in figures.items() if v})
             for name in self._gains.rows.keys() & {member.name for member in live}:
                 part = self._gains.rows[name] / self._gains.total_rows

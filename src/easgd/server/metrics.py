@@ -17,7 +17,8 @@ CENTER = {
     "parameters": ("parameters", "Values in the center"),
     "exchanges": ("exchanges_total", "Exchanges by all workers"),
     "throughput_over_fastest": ("throughput_over_fastest_ratio", "All workers' rows a second over the fastest one's"),
-    "step_length": ("step_length_ratio", "The center's step, as a multiple of the workers' mean update"),
+    "step_length": ("step_length_ratio", "The center's step, as a multiple of a plain average's"),
+    "gain": ("gain_ratio", "By how much the adaptive rule lengthens the workers' steps"),
     "uptime_seconds": ("uptime_seconds", "Since this center started"),
 }
 JOB = {

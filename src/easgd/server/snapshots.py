@@ -21,8 +21,8 @@ from easgd.util.tensor_files import DamagedFileError, load_tensors
 
 logger = logging.getLogger("easgd")
 
-FORMAT_VERSION = 2
-"""Format 1 lacks the job's gains, and its streaming step is never adaptive."""
+FORMAT_VERSION = 3
+"""Format 2 has fewer of the job's `Gains`. Format 1 has none, and its streaming step is never adaptive."""
 ALIGNMENT = 64
 TILE_BYTES = 2**21
 RUINOUS_GROWTH = 100.0

@@ -20,6 +20,7 @@ from easgd.exchange.client.streaming import StreamingServerExchange
 from easgd.exchange.client.transfer_lane import OtherOrderError
 from easgd.protocol import messages as m
 from easgd.rules.pacing import WIRES, Transit
+from easgd.rules.step_length import Length
 
 T = TypeVar("T")
 
@@ -38,7 +39,7 @@ class IslandExchange:
         self.is_open = True
         self.wish: Wire = context.options.codec.wire if context.options.codec else WIRES[0]
         self.share = self.patience = 0.0
-        self.step_length = self.gain = 1.0
+        self.length = Length()
         self.others_training = 0
         self._leader: Any = self._island.lead("joining the center", lambda: build(self._spread_store))
         self._island.relay.answer_with(self._server)  # only now has an earlier exchange surely ended
@@ -175,8 +176,7 @@ class IslandExchange:
             leader.patience = self.patience
             answer = question(leader)
             self.share = leader.share
-            self.step_length = leader.step_length
-            self.gain = leader.gain
+            self.length = leader.length
             return answer
 
         return self._island.decide(doing, ask)

@@ -17,6 +17,7 @@ from easgd.exchange.fragment_state import Traffic
 from easgd.protocol import messages as m
 from easgd.rules.elastic import Rates
 from easgd.rules.pacing import WIRES, Transit
+from easgd.rules.step_length import Length
 
 CODECS = {wire: Codec(wire) for wire in BITS}
 QUICK_SECONDS = 2.0
@@ -30,7 +31,7 @@ class StreamingServerExchange(ServerExchange):
         self.wish: Wire = context.options.codec.wire if context.options.codec else WIRES[0]
         super().__init__(context, driver, own, store)
         self.share = self.patience = 0.0
-        self.step_length = self.gain = 1.0
+        self.length = Length()
         self._is_last_round = self._is_last_exact = False
 
     def _new_copy(self) -> MirroredCopy:
@@ -103,8 +104,7 @@ class StreamingServerExchange(ServerExchange):
             # The push took half of the time, unless it went up while another fragment came down.
             traffic.exact_seconds = min(delivery.busy_seconds, delivery.seconds / 2) * 32 / BITS[reply.wire]
         self.share = reply.share
-        self.step_length = reply.step_length
-        self.gain = reply.gain
+        self.length = Length(reply.step_length, reply.gain)
         return self._context.options.coupling.rates(reply.workers)
 
     def _weight(self, update: Update, rates: Rates) -> tuple[float, m.Work]:

@@ -37,7 +37,7 @@ from easgd.exchange.collective.reducers import (
 from easgd.exchange.state import GAUGE
 from easgd.rules.pacing import WIRES, Transit
 from easgd.rules.shares import parts_of
-from easgd.rules.step_length import Gauge, leverage_of
+from easgd.rules.step_length import Gauge, Length, leverage_of
 from easgd.util.clock import Timer
 from easgd.util.errors import ExchangeError
 
@@ -50,8 +50,10 @@ _WIRE_OF = {bits: wire for wire, bits in BITS.items()}
 
 class StreamingAllReduce(AllReduceExchange):
     wish: Wire
+    length: Length
     share = patience = 0.0
-    step_length = gain = 1.0
+    _momentum = 0.0
+    _takes_gain = False
     is_waiting = were_all_waiting = False
     _is_finishing = False
     _has_warned = False
@@ -65,7 +67,7 @@ class StreamingAllReduce(AllReduceExchange):
         sums = zip(self._fragments, self._remainders(saved), self._remainders(saved, "averages"), strict=True)
         self._shards = [self._shard(fragment, remainder, average, saved) for fragment, remainder, average in sums]
         self._gains = [self._gain_of(fragment, saved) for fragment in self._fragments] if self._is_gauged else []
-        self._average_gains()
+        self._update_length()
         self._ending: set[Fragment] = set()
         self._since_sending: dict[Fragment, Timer] = {}
         first = codec.wire if codec else WIRES[0 if self._ranks.size > 1 else -1]
@@ -82,16 +84,16 @@ class StreamingAllReduce(AllReduceExchange):
         gain = self._context.state.remainders[key] = self._context.empty(2, CPU)
         return gain.copy_(saved[key]) if key in saved else gain.fill_(1)
 
-    def _average_gains(self) -> None:
-        if self._gains:
-            self.gain = statistics.fmean(float(gain[1]) for gain in self._gains)
+    def _update_length(self) -> None:
+        gain = statistics.fmean(float(gain[1]) for gain in self._gains) if self._gains else None
+        self.length = Length.of(self._momentum, gain, self._takes_gain)
 
     def collect(self, fragment: Fragment, *, last: bool = False) -> Round:
         collected = super().collect(fragment, last=last)
         if self._gains:
             gain = self._gains[fragment.index]
             gain[1] = gain[0]
-            self._average_gains()
+        self._update_length()
         return collected
 
     def _shard(self, fragment: Fragment, remainder: Tensor, average: Tensor, saved: dict[str, Tensor]) -> Shard:
@@ -106,7 +108,7 @@ class StreamingAllReduce(AllReduceExchange):
             gauge = context.empty(Gauge.size_for(BLOCK * len(sampled_blocks(parameters))), average.device)
             context.state.remainders[key] = gauge.zero_()
             if key in saved:
-                gauge[: len(saved[key])] = saved[key]  # one may have been saved without its trend
+                gauge[: len(saved[key])] = saved[key]  # formats 4 and 5 end before the trend
         elif fragment.own.stop <= layout.parameter_size:
             parameters = len(average)  # the padding bears on a block's encoding, and has always had momentum
         return Shard(remainder, average, parameters, gauge, leverage_of(layout.parameter_size, layout.frozen_size))
@@ -160,6 +162,7 @@ class StreamingAllReduce(AllReduceExchange):
 
     def _figures(self, update: Update, leaving: bool) -> dict[int, float]:
         self._since_sending[update.fragment] = Timer()
+        self._takes_gain = update.takes_gain
         return {
             IS_TRAINING: not self._is_finishing,
             WORK: update.work,
@@ -189,12 +192,12 @@ class StreamingAllReduce(AllReduceExchange):
         if not self._gains:
             merge = updates.merge_by_age(self._context.streaming_coupling.momentum)
             self.share = float(merge.shares[rank])
-            self.step_length = 1 + float(merge.momentum)
+            self._momentum = float(merge.momentum)
             return
         self.share = float(parts_of(updates.work)[rank])  # whether a leader gets more is decided for each shard
-        self._gains[fragment.index][0] = notes[:, GAIN].nanmean().nan_to_num(self.gain)
+        self._gains[fragment.index][0] = notes[:, GAIN].nanmean().nan_to_num(self.length.gain)
         if not math.isnan(momentum := float(notes[:, MOMENTUM].nanmean())):
-            self.step_length = (self.gain if updates.takes_gain[rank] else 1) * (1 + momentum)
+            self._momentum = momentum
 
     def _settle(self) -> None:
         """Another rank may not have sent its part yet, and may itself be waiting for this one in the user's code.

@@ -23,6 +23,7 @@ from easgd.reporting.curves import Curves
 from easgd.reporting.gains import Gains
 from easgd.reporting.scoreboard import RUINED, Scoreboard
 from easgd.reporting.summary import Status, Summary
+from easgd.rules.step_length import Length
 from easgd.tasks import Split
 from easgd.training.checkpoints import Checkpoints
 from easgd.training.jobs.plan import proposed_plan
@@ -69,7 +70,7 @@ class SynchronousJob:
         self._best, self._budget = self._scores.best, plan.budget
         self._checkpoints = Checkpoints(folder / "checkpoints", ranks, config.checkpoint.keep, place)
         self._gains = Gains()
-        self._step_length: float | None = None
+        self._length: Length | None = None
         self._poll = Poll(ranks, place, worker.controls.options.follows_link)
         worker.states.register("totals", Fields(self._totals))
         worker.states.register("best", WholeBest(self._best, worker.layout, place.is_leader))
@@ -119,7 +120,7 @@ class SynchronousJob:
             totals.workers, totals.finished = place.workers, False
             throughput = self._poll.throughput_over_fastest
             for worker in stepping:
-                self._gains.add(f"worker-{worker}", own, throughput, self._step_length)
+                self._gains.add(f"worker-{worker}", own, throughput, self._length)
             if place.worker in stepping:
                 mine = first + own * stepping.index(place.worker)
                 timer = Timer()
@@ -139,14 +140,16 @@ class SynchronousJob:
                 self._save()
 
     def record(self, figures: dict[str, float]) -> float:
-        self._step_length = self._worker.optimizer.stats().step_length
+        stats = self._worker.optimizer.stats()
+        self._length = Length(stats.step_length, stats.gain) if stats.step_length else None
         if self._place.is_leader:
             part = self._gains.rows.get(f"worker-{self._place.worker}", 0) / max(1, self._gains.total_rows)
             self._curves.add(self._worker.name, self._step, figures | {"worker/part_of_the_work": part})
         about = {
             "center/live_workers": self._place.workers,
             "center/throughput_over_fastest": self._poll.throughput_over_fastest,
-            "center/step_length": self._step_length,
+            "center/step_length": stats.step_length,
+            "center/gain": stats.gain,
         }
         self._plot(self._reached(), {name: figure for name, figure in about.items() if figure})
         return figures["speed/samples_per_second"] * self._poll.total_speed
