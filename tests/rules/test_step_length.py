@@ -166,7 +166,7 @@ def test_shares_add_up_and_only_the_leader_gets_more_than_its_work(seed):
     draw = random.Random(seed)
     count = draw.randint(1, 8)
     work = torch.tensor([1.0] + [draw.choice([0, 0.1, 0.5, 1]) for _ in range(count - 1)])
-    periods = torch.tensor([draw.choice([1.0, 12, 50, 1000]) for _ in range(count)])
+    periods = torch.tensor([draw.choice([1.0, 12.0, 50.0, 1000.0]) for _ in range(count)])
     drift = torch.tensor(draw.choice([0.0, 1e-4, 1e-2, float("inf")]))
     shares, throughput = shares_by_drift(Team(work, periods, torch.ones(count)), drift)
     favoured = shares > work / work.sum() + 1e-6
