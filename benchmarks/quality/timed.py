@@ -25,8 +25,8 @@ from benchmarks.quality.jobs import Job
 from benchmarks.quality.plan import GLANCES, STEP_SECONDS, Scenario, Settings, Trainee, easgd_worker
 from benchmarks.quality.rounds import plan_rounds
 from benchmarks.quality.router import TunnelHost, route
+from easgd.core.step_length import Length
 from easgd.protocol.security import Address, Keys
-from easgd.rules.step_length import Length
 from easgd.server.members import Limits
 from easgd.server.service import Service
 from easgd.server.zmq_front import ZmqFront

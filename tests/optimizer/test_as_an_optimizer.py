@@ -295,6 +295,11 @@ def test_forgetting_the_process_group_under_torchrun_is_warned_of(monkeypatch):
         easgd.EASGD(mlp().parameters(), 0.1, 2)
 
 
+def test_the_commands_that_only_talk_start_without_torch():
+    script = "import sys, easgd.status, easgd.control, easgd.launch.__main__; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
 def test_the_library_needs_only_torch():
     script = """
 import sys

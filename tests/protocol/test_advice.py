@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks.simulator.network import Route
+from easgd.core.step_length import Length
 from easgd.reporting.gains import Gains, Signs
-from easgd.rules.step_length import Length
 
 STREAMING = {"rule": "streaming", "tau": "auto"}
 

@@ -1,6 +1,7 @@
 """The streaming rule's adaptive step, with real workers and a real center on the virtual clock."""
 
 import logging
+import math
 import random
 from functools import partial
 from pathlib import Path
@@ -98,6 +99,43 @@ def test_only_bounded_steps_get_the_gain_and_the_user_never_sees_another_rate(ki
     assert all(optimizer.param_groups[0]["lr"] is lr for optimizer in optimizers)
 
 
+def test_a_closure_sees_the_users_rate_and_a_schedule_in_a_hook_keeps_its_course():
+    def program(world, name):
+        weight = nn.Parameter(torch.full((256,), 10.0))
+        local = noting_rates(torch.optim.Adam, rates)([weight], 1e-3)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(local, 0.999)
+        local.register_step_post_hook(lambda *_: schedule.step())
+        optimizer = easgd.ElasticOptimizer(local, server=world.connector(name), rule="streaming", tau=8, delay=1)
+        seen = []
+
+        def closure():
+            seen.append(local.param_groups[0]["lr"])
+            weight.grad = -torch.ones(256)
+
+        for _ in range(96):
+            world.clock.sleep(STEP)
+            optimizer.step(closure)
+        return seen
+
+    rates = []
+    with World() as world:
+        seen, _ = together(world, program, program)
+    assert max(rates) > 1.8 and seen == pytest.approx([1e-3 * 0.999**step for step in range(96)])
+
+
+def test_a_worker_that_has_diverged_keeps_the_users_rate():
+    def break_once(model, step):
+        slope(model, step)
+        if step == 80:
+            model[0].grad.fill_(math.nan)
+
+    rates = []
+    with World() as world:
+        unlucky = walker(break_once, 200, kind=noting_rates(torch.optim.Adam, rates))
+        together(world, unlucky, walker(steps=200, kind=torch.optim.Adam))
+    assert rates[79] > 1.9 and set(rates[110:]) == {1}
+
+
 @pytest.mark.parametrize("lost", ["the center", "the other worker"])
 def test_a_worker_that_is_left_alone_goes_back_to_its_own_rate(lost):
     def lose(model, step):
@@ -159,6 +197,32 @@ def test_over_a_long_period_the_center_follows_one_worker_only_if_the_weights_dr
         together(world, *(walker(partial(aside, sign), 200, start, tau=60) for sign in (1, -1)))
         along, across = (world.center.weights()[:2] - start).tolist()
     assert across > 0.75 * along if follows_one else abs(across) < 0.25 * along
+
+
+def test_the_leader_keeps_the_lead_in_short_last_rounds_and_when_an_equal_joins():
+    def push(peer, steps, gap):
+        peer.report(steps=100 * world.now, steps_per_second=100)
+        peer.sequence += 1
+        work = m.Work(steps, 1.0, None, 100 * world.now, period=100)
+        world.ask(m.Push(peer.sender, peer.sequence - 1, 0, 1.0, 0, 1.0, work=work), gap)
+        return world.center.members.get(peer.sender[0]).history.share
+
+    world = messages.World()
+    rule = choose_coupling("streaming", "auto", None, None, None, None).describe()
+    identity = m.Identity([("weight", [4])], "float32", rule=rule)
+    peers = [world.join("b", identity, seed=(0.1,) * 4), world.join("c", identity)]
+    for world.now in range(1, 14):
+        if world.now == 4:
+            peers.append(world.join("a", identity))
+        shares = [push(peer, 2 if world.now > 11 else 100, (world.now**2,) * 4) for peer in peers]
+        assert world.now in (1, 12) or shares[0] > 0.7  # at 12 it has done less than those before it
+
+
+def test_a_short_last_round_of_an_all_reduce_keeps_its_leader():
+    gauge, ones = Gauge(torch.zeros(Gauge.size_for(1))), torch.ones(2)
+    for steps in (100, 100, 2):
+        updates = Updates(steps * ones, 0 * ones, 0 * ones, ones, takes_gain=ones, periods=100 * ones)
+        assert updates.merge_adaptively(gauge, torch.ones(2, 1), torch.ones(1), 1.0).shares[0] > 0.9
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -264,7 +328,7 @@ def test_the_momentum_converges_at_every_curvature_even_while_the_gain_is_at_its
     curvature, average, zeros = torch.logspace(-3, 0, 64), torch.zeros(64), torch.zeros(len(speeds))
     gauge = Gauge(torch.zeros(Gauge.size_for(1)))
     for _ in range(round(2400 / period) + 100):
-        updates = Updates(work, zeros, zeros, zeros + 1, takes_gain=zeros)
+        updates = Updates(work, zeros, zeros, zeros + 1, takes_gain=zeros, periods=work)
         merge = updates.merge_adaptively(gauge, torch.ones(len(speeds), 1), torch.tensor([1e6]), 1.0)
         values += merge.move([values * ((1 - curvature) ** steps - 1) for steps in work], average, 64, 1)
     assert float(gauge.gain) == pytest.approx(min(MAX_GAIN, sum(speeds))) and values.abs().max() < 0.02
@@ -274,7 +338,7 @@ def test_a_long_round_after_a_stall_gets_next_to_no_addition():
     average, zeros = torch.zeros(64), torch.zeros(4)
     gauge = Gauge(torch.zeros(Gauge.size_for(1)))
     for steps, progress in [*[(20, 20)] * 40, (2000, 300)]:
-        updates = Updates(zeros + steps, zeros, zeros, zeros + 1, takes_gain=zeros)
+        updates = Updates(zeros + steps, zeros, zeros, zeros + 1, takes_gain=zeros, periods=zeros + steps)
         merge = updates.merge_adaptively(gauge, torch.ones(4, 1), torch.tensor([1e6]), 1.0)
         move = merge.move([torch.full((64,), float(progress))] * 4, average, 64, 1)
     assert float(move[0]) == pytest.approx(300)

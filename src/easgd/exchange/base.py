@@ -13,6 +13,7 @@ from easgd.core.fingerprint import Fingerprint
 from easgd.core.fragments import Fragment, FragmentCount, split_into_fragments
 from easgd.core.layout import Layout
 from easgd.core.staging import Staging, should_offload
+from easgd.core.step_length import Length
 from easgd.core.wire import Wire
 from easgd.exchange.counters import Counters, Stopwatch
 from easgd.exchange.fragment_state import FragmentState
@@ -23,7 +24,6 @@ from easgd.rules.delayed import DelayedCoupling
 from easgd.rules.elastic import Coupling, Rates
 from easgd.rules.guard import Yardstick
 from easgd.rules.pacing import Period, Schedule, Transit, streaming_fragment_count
-from easgd.rules.step_length import Length
 from easgd.rules.streaming import StreamingCoupling
 from easgd.util.errors import UsageError
 
@@ -177,8 +177,9 @@ class Update:
     prepare: Callable[[], None] = lambda: None
     """Arithmetic that the stepper leaves to the background, which calls this before it reads `data` and `distance`."""
     work: float = 0.0
+    period: float = 0.0
     lead_steps: float = 0.0
-    """Under the streaming rule, the steps in it, and for how long its link would have the center follow one worker."""
+    """The streaming rule's; see `Effort`."""
     takes_gain: bool = False
     """Its steps were taken at the learning rate times the streaming rule's gain."""
     number: int = 0

@@ -1,7 +1,7 @@
 """A worker's own step between exchanges: the paper's momentum SGD, and driving any other optimizer."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from numbers import Real
 from types import MappingProxyType
 from typing import Any
@@ -142,6 +142,8 @@ class LocalStep:
 
     settings: Mapping[str, str] = MappingProxyType({})
     """What workers compare, and warn of if it differs."""
+    gain = 1.0
+    """The streaming rule's, by which each step multiplies the learning rates."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -169,22 +171,29 @@ class LocalStep:
 
     @property
     def has_bounded_steps(self) -> bool:
-        """As Adam, Lion, Muon and RMSprop have, whose steps are about as long as the rate whatever the gradient."""
+        """As Adam, Lion, Muon and RMSprop have, whose steps are about as long as the rate whatever the gradient.
+
+        A schedule-free optimizer does not count, since it would keep the highest rate that it has seen.
+        """
         return all(
-            ("betas" in group or "eps" in group) and isinstance(group.get("lr"), Real | Tensor)
+            group.keys() & {"betas", "eps"} and isinstance(group.get("lr"), Real | Tensor) and "train_mode" not in group
             for group in self.optimizer.param_groups
         )
 
     @contextmanager
-    def at_rate_times(self, factor: float) -> Iterator[None]:
-        """Only during a step, so that schedulers, logs and checkpoints see the user's own rate."""
-        rates = [(group, group["lr"]) for group in self.optimizer.param_groups] if factor != 1 else []
-        for group, rate in rates:
-            group["lr"] = rate * factor
+    def _at_gained_rate(self) -> Iterator[None]:
+        """Only during the update, so that closures, schedulers, logs and checkpoints see the user's own rate."""
+        groups = self.optimizer.param_groups if self.gain != 1 else []
+        rates = [group["lr"] for group in groups]
+        for group in groups:
+            group["lr"] = group["lr"] * self.gain
         try:
             yield
         finally:
-            for group, rate in rates:
+            for group, rate in zip(groups, rates, strict=True):
+                if isinstance(rate, Tensor) or group["lr"] != rate * self.gain:
+                    # A hook of the optimizer may have set the rate anew, as a schedule does.
+                    rate += (group["lr"] - rate * self.gain) / self.gain
                 group["lr"] = rate
 
     def forget(self) -> None:
@@ -215,6 +224,7 @@ class LocalStep:
 
     def _step(self, closure: Closure | None) -> Any:
         sparse: dict[Tensor, Tensor] = {}
+        gained = ExitStack()
 
         def densify() -> None:
             for group in self.optimizer.param_groups:
@@ -225,16 +235,20 @@ class LocalStep:
                             parameter.grad = parameter.grad.to_dense()
 
         def dense_closure() -> Any:
+            gained.close()
             loss = closure() if closure else None
+            gained.enter_context(self._at_gained_rate())
             densify()
             return loss
 
         try:
+            gained.enter_context(self._at_gained_rate())
             if closure:
                 return self.optimizer.step(dense_closure)
             densify()
             return self.optimizer.step()
         finally:
+            gained.close()
             for parameter, gradient in sparse.items():
                 parameter.grad = gradient
 

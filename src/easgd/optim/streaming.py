@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any, cast
 
 from easgd.core.fragments import Fragment
+from easgd.core.step_length import Length
 from easgd.exchange.base import Exchange, ExchangeContext, Round, StreamingExchange, Update
 from easgd.exchange.collective.streaming import StreamingAllReduce
 from easgd.exchange.fragment_state import Phase
@@ -16,7 +17,6 @@ from easgd.optim.local import LocalStep
 from easgd.reporting import gains
 from easgd.rules.elastic import Rates
 from easgd.rules.pacing import FlowControl, Throttle, Transit
-from easgd.rules.step_length import Length
 from easgd.rules.streaming import Effort, alpha_after_absence, alpha_for
 
 logger = logging.getLogger("easgd")
@@ -35,7 +35,7 @@ class StreamingStepper(DelayedStepper):
         count = len(context.fragments)
         codec = context.options.codec
         self._flow = FlowControl(count, codec.wire if codec else None)
-        self._takes_gain = local.has_bounded_steps
+        self._suits_gain = local.has_bounded_steps and context.streaming_coupling.is_adaptive
         self._heard_at = self.state.step
         self._read_clocks()
         self._throttle = Throttle(count, self._spent_seconds)
@@ -54,8 +54,11 @@ class StreamingStepper(DelayedStepper):
 
     def _read_clocks(self) -> None:
         """An island goes by its leader's."""
-        own = self.context.stopwatch.step_seconds, self.context.counters.exchange_seconds, *self.exchange.length
-        self._step_seconds, self._spent_seconds, total, gain = self.island.decide("reading the clock", lambda: own)
+        seconds = self.context.stopwatch.step_seconds, self.context.counters.exchange_seconds
+        takes_gain = self._suits_gain and not self.state.health.resets  # the gain may be why it diverged
+        own = *seconds, takes_gain, *self.exchange.length
+        decided = self.island.decide("reading the clock", lambda: own)
+        self._step_seconds, self._spent_seconds, self._takes_gain, total, gain = decided
         self._length = Length(total, gain)
 
     def _rate_factor(self) -> float:
@@ -108,8 +111,8 @@ class StreamingStepper(DelayedStepper):
     def _step(self, local_step: Callable[[], Any]) -> Any:
         def step_and_pull() -> Any:
             self._read_clocks()
-            with self.local.at_rate_times(self._rate_factor()):
-                loss = local_step()
+            self.local.gain = self._rate_factor()
+            loss = local_step()
             self._pull_what_is_back(self.state.step + 1)
             return loss
 
@@ -166,6 +169,7 @@ class StreamingStepper(DelayedStepper):
         steps = self.state.step - self.context.states[fragment.index].sent_at
         follows_link = self.context.options.follows_link
         update.work = self._effort.note_update(fragment.index, steps, self._step_seconds, follows_link)
+        update.period = self._effort.period
         update.lead_steps = self._effort.lead_steps
         update.takes_gain = self._takes_gain
         super()._send(update, collected, leaving)

@@ -20,7 +20,6 @@ from msgspec import Meta, Struct
 from easgd import __version__
 from easgd.core.fingerprint import Fingerprint
 from easgd.core.wire import Wire
-from easgd.rules.step_length import MAX_GAIN
 
 VERSION = 4
 _EARLIER_RELEASES = dict.fromkeys((1, 2, 3), "0.1.0")
@@ -278,6 +277,8 @@ class Work(Struct, frozen=True, array_like=True):
     """The model's other parameters."""
     takes_gain: bool = False
     """This worker multiplies its learning rate by the gain. If not, the center adds that length as momentum."""
+    period: Amount = 0.0
+    """In steps. It is longer than `steps` if this update was cut short."""
 
 
 class Push(MemberRequest, frozen=True):
@@ -298,7 +299,8 @@ class Push(MemberRequest, frozen=True):
     """A `Follow`, from its offset to its patience. The center answers that in place of `Ok`."""
 
     def joined_with(self, follow: Follow) -> "Push":
-        return msgspec.structs.replace(self, then=msgspec.structs.astuple(follow)[1:-1])
+        then = follow.offset, follow.size, follow.generation, follow.wire, follow.digest, follow.patience
+        return msgspec.structs.replace(self, then=then)
 
     @property
     def follow(self) -> Follow | None:
@@ -455,8 +457,8 @@ class Chunk(Reply, frozen=True):
     absence: Amount = 0.0
     """Of this worker's last update; see `rules.arrivals.History`."""
     step_length: Amount = 1.0
-    gain: Annotated[float, Meta(ge=1, le=MAX_GAIN)] | None = None
-    """See `rules.step_length.Length`."""
+    gain: Annotated[float, Meta(ge=1)] | None = None
+    """See `core.step_length.Length`."""
 
 
 class ReportReply(Reply, frozen=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from heapq import nlargest
 from typing import NamedTuple
 
-from easgd.rules.step_length import Length
+from easgd.core.step_length import Length
 
 MAX_NAMED_WORKERS = 64
 SLOW_PERIOD = 80

@@ -31,7 +31,7 @@ class Summary:
     throughput_over_fastest: float | None = None
     step_length: float | None = None
     gain: float | None = None
-    """See `rules.step_length.Length`. All four are means over the job."""
+    """See `core.step_length.Length`. All four are means over the job."""
     advice: str | None = None
     """Why the job's machines gained little, if they did."""
 

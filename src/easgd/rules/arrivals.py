@@ -13,8 +13,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from easgd.core.step_length import Length
 from easgd.rules.shares import Team, parts_of
-from easgd.rules.step_length import Gauge, Length, leverage_of, sample_stride
+from easgd.rules.step_length import Gauge, leverage_of, sample_stride
 from easgd.rules.streaming import Merge
 
 SLACK = 2.0
@@ -58,8 +59,9 @@ class History:
     silences: deque[float] = field(default_factory=lambda: deque([math.inf, 0.0], maxlen=2))
     """The longest time between two of its updates, in its last turn through the model and in this one."""
     age: int = 0
+    period_steps: float = 0.0
     lead_steps: float = 0.0
-    """These two came with its last update."""
+    """These three came with its last update."""
     share: float = 0.0
     absence: float = 0.0
     """Its last update's share, and the part of a full one that it lost by being late or by standing still."""
@@ -113,6 +115,9 @@ class Work(Protocol):
     def age(self) -> int: ...
 
     @property
+    def period(self) -> float: ...
+
+    @property
     def lead_steps(self) -> float: ...
 
     @property
@@ -146,6 +151,8 @@ class Arrivals:
         """By a chunk's offset and size, since workers may differ in their fragments."""
         self._lengths: dict[int, Length] = {}
         """Of each chunk's last move, by its offset."""
+        self._leader = ""
+        """Who had the largest share last. It comes first in a team, so that no newcomer takes the lead from it."""
         self.is_adaptive = False
         """Whether the job's step is, where a worker leaves the momentum to the center."""
 
@@ -182,10 +189,12 @@ class Arrivals:
         is_first = offset not in history.merged
         since = self._note(worker, work, span, now)
         training = _training_beside(worker, everyone, since.time, is_first, now)
+        if self.is_adaptive:
+            training.sort(key=lambda other: other.name != self._leader)
         own = training.index(worker)
         speeds = [_ratio(other.speed, worker.speed) for other in training]
         team = _team_of(training, speeds, worker, work)
-        steps = team.periods[own]
+        steps = torch.tensor(work.steps * _slowness(worker, training))
         if self.is_adaptive:
             full = float(parts_of(team.work)[own])
             # Statistics say nothing of the steps, but a chunk of them alone still needs a leader.
@@ -194,6 +203,7 @@ class Arrivals:
             gauge.observe(gap[judged] * full, steps.clamp(min=1), full)
             drift = gauge.drift(center[judged], leverage_of(parameters, work.frozen))
             merge = Merge.adaptive(team, steps, gauge, drift.float())
+            self._leader = training[int(torch.as_tensor(merge.shares).argmax())].name
             gain = float(gauge.gain)
         else:
             lead_steps = torch.tensor([other.history.lead_steps for other in training])
@@ -213,6 +223,7 @@ class Arrivals:
         if work.momentum == 0:
             merge = replace(merge, momentum=torch.zeros(()))
         if learnt and (work.momentum != 0 or offset not in self._lengths):
+            self._lengths = {start: kept for start, kept in self._lengths.items() if not offset < start < span.stop}
             self._lengths[offset] = Length.of(float(merge.momentum), gain, work.takes_gain)
         return merge.move([gap], self._average[span], learnt, work.beta)
 
@@ -225,6 +236,7 @@ class Arrivals:
         history.note_chunk(span.stop, now)
         history.merged[span.start] = Mark(now, self._rows)
         history.period = now - since.time
+        history.period_steps = max(work.period, work.steps)
         history.lead_steps = work.lead_steps
         history.age = work.age
         return since
@@ -250,12 +262,18 @@ def _training_beside(
 
 def _team_of(training: Sequence[Worker], speeds: Sequence[float], worker: Worker, work: Work) -> Team:
     """Judged by their speeds, because the others' updates for the same span of time are yet to come."""
-    steps = work.steps * max(_ratio(other.steps_per_second, worker.steps_per_second) for other in training)
+    periods = [other.history.period_steps * _slowness(other, training) for other in training]
+    own_period = periods[training.index(worker)]
     return Team(
         work=torch.tensor([speed * other.history.trust() for speed, other in zip(speeds, training, strict=True)]),
-        periods=torch.tensor([steps * _ratio(other.history.period, worker.history.period) for other in training]),
+        periods=torch.tensor([period or own_period for period in periods]),
         takes_gain=torch.full((len(training),), float(work.takes_gain)),
     )
+
+
+def _slowness(worker: Worker, training: Sequence[Worker]) -> float:
+    """How many steps the quickest of them takes during one of this worker's."""
+    return max(_ratio(other.steps_per_second, worker.steps_per_second) for other in training)
 
 
 def _claim(share: float, worker: Worker, everyone: Sequence[Worker], offset: int, since: float, now: float) -> float:

@@ -49,7 +49,8 @@ def shares_by_drift(team: Team, drift: Tensor) -> tuple[Tensor, Tensor]:
     staleness = (team.periods - SHORT_PERIOD_STEPS).clamp(min=0) * drift * (team.work.max() / team.work)
     counted = parts_of(team.work) / (1 + (staleness / FAR).nan_to_num().masked_fill(is_leader, 0).square())
     leader = is_leader.to(counted.dtype)
-    return counted + leader * (1 - counted.sum()), (counted.sum() / counted.dot(leader)).nan_to_num(1.0)
+    throughput = torch.minimum(counted.sum() / counted.dot(leader), team.work.sum() / team.work.max())
+    return counted + leader * (1 - counted.sum()), throughput.nan_to_num(1.0)
 
 
 def shares_by_age(work: Tensor, lead_steps: Tensor, age: Tensor) -> Tensor:

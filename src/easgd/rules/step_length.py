@@ -20,7 +20,6 @@ bounded by its rate. SGD could blow up within one period, so it keeps its rate a
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,17 +41,6 @@ MAX_GAIN = 4.0
 MOMENTUM = 1.7
 FAST_DRIFT = 0.004
 """Half of the calm is lost where the weights move steadily by this part of their size in each step."""
-
-
-class Length(NamedTuple):
-    total: float = 1.0
-    """How many times as far the center moves as it would by a plain mean, with no gain and no momentum."""
-    gain: float | None = None
-    """None where the rule is not adaptive."""
-
-    @classmethod
-    def of(cls, momentum: float, gain: float | None, takes_gain: bool) -> "Length":
-        return cls((gain if gain and takes_gain else 1) * (1 + momentum), gain)
 
 
 class Gauge:

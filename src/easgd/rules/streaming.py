@@ -90,21 +90,22 @@ def alpha_after_absence(alpha: float, absence: float) -> float:
 
 
 class Effort:
-    """What a worker tells the center about each of its updates: the steps in it, and its wish for a leader."""
+    """What a worker tells the center about each update: the steps in it, its period and its wish for a leader."""
 
     def __init__(self, first_steps: Sequence[float]) -> None:
         self._steps = list(first_steps)
         """For each fragment, the steps in its last update that had any."""
         self.sent = 0
+        self.period = 0.0
         self.lead_steps = 0.0
 
     def note_update(self, fragment: int, steps: int, step_seconds: float, follows_link: bool) -> float:
         """Returns the update's work."""
         turns = self.sent / len(self._steps)
+        # The last update is short, though the link is no faster and the weights are no less stale.
+        self.period = max(steps, self._steps[fragment] if turns >= 3 or not follows_link else 0)
         if follows_link:
-            # The last update is short, though the link is no faster.
-            period = max(steps, self._steps[fragment] if turns >= 3 else 0)
-            settled = period / STARTUP_SLOWNESS if turns < 2 else period
+            settled = self.period / STARTUP_SLOWNESS if turns < 2 else self.period
             self.lead_steps = lead_steps_for(settled, step_seconds)
         self.sent += 1
         self._steps[fragment] = steps or self._steps[fragment]
@@ -189,6 +190,7 @@ class Updates(NamedTuple):
     ages: Tensor
     is_training: Tensor
     takes_gain: Tensor
+    periods: Tensor
 
     def merge_by_age(self, given: float | None) -> Merge:
         return self._unless_last(Merge.by_age(self.work, self.lead_steps, self.work.max(), self.ages.max(), given))
@@ -197,7 +199,7 @@ class Updates(NamedTuple):
         """`gaps` has a row for each rank, with the same sample of its gap as `center` is of the center."""
         steps = self.work.max().clamp(min=1)
         gauge.observe((gaps * parts_of(self.work)[:, None]).sum(0), steps, 1.0)
-        team = Team(self.work, steps.expand_as(self.work), self.takes_gain)
+        team = Team(self.work, self.periods.max().expand_as(self.work), self.takes_gain)
         return self._unless_last(Merge.adaptive(team, steps, gauge, gauge.drift(center, leverage)))
 
     def _unless_last(self, merge: Merge) -> Merge:

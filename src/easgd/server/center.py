@@ -9,10 +9,10 @@ import msgspec
 import torch
 
 from easgd.core.manifest import split
+from easgd.core.step_length import Length
 from easgd.protocol import messages as m
 from easgd.reporting import gains
 from easgd.rules.pacing import MAX_HOLD_SECONDS, awaits_others
-from easgd.rules.step_length import Length
 from easgd.rules.streaming import ADAPTIVE
 from easgd.server import admission, steering
 from easgd.server.frozen import FrozenCenter

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 from torch import Tensor
 
+from easgd.core.step_length import Length
 from easgd.protocol.messages import (
     Buffer,
     EvalTask,
@@ -27,7 +28,6 @@ from easgd.protocol.messages import (
 from easgd.reporting.gains import Gains, Signs, figures_of, throughput_over_fastest
 from easgd.reporting.scoreboard import RUINED, Scoreboard
 from easgd.reporting.summary import Status, Summary
-from easgd.rules.step_length import Length
 from easgd.server.export import Export
 from easgd.server.frozen import FrozenCenter
 from easgd.server.ledger import Ledger

@@ -11,6 +11,7 @@ from torch import Tensor
 from easgd.core.codec import Codec, OffsetVector
 from easgd.core.fragments import Fragment
 from easgd.core.staging import CPU
+from easgd.core.step_length import Length
 from easgd.core.wire import Wire
 from easgd.exchange.base import ExchangeContext, Parts, Restart, Round, Update
 from easgd.exchange.client.exchange import Download, ServerExchange
@@ -20,7 +21,6 @@ from easgd.exchange.client.streaming import StreamingServerExchange
 from easgd.exchange.client.transfer_lane import OtherOrderError
 from easgd.protocol import messages as m
 from easgd.rules.pacing import WIRES, Transit
-from easgd.rules.step_length import Length
 
 T = TypeVar("T")
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from easgd.core.codec import Codec
 from easgd.core.fragments import Fragment
+from easgd.core.step_length import Length
 from easgd.core.wire import BITS, Wire
 from easgd.exchange.base import ExchangeContext, Update
 from easgd.exchange.client.center_copy import MirroredCopy
@@ -17,7 +18,6 @@ from easgd.exchange.fragment_state import Traffic
 from easgd.protocol import messages as m
 from easgd.rules.elastic import Rates
 from easgd.rules.pacing import WIRES, Transit
-from easgd.rules.step_length import Length
 
 CODECS = {wire: Codec(wire) for wire in BITS}
 QUICK_SECONDS = 2.0
@@ -110,9 +110,17 @@ class StreamingServerExchange(ServerExchange):
     def _weight(self, update: Update, rates: Rates) -> tuple[float, m.Work]:
         """The last round gets no momentum, since nothing would correct an overshoot."""
         momentum = 0.0 if self._is_last_round else self._context.streaming_coupling.momentum
-        sizes = self._context.layout.parameter_size, self._context.layout.frozen_size
-        age = self._context.state.step
-        return 1.0, m.Work(update.work, rates.beta, momentum, age, update.lead_steps, *sizes, update.takes_gain)
+        return 1.0, m.Work(
+            steps=update.work,
+            beta=rates.beta,
+            momentum=momentum,
+            age=self._context.state.step,
+            lead_steps=update.lead_steps,
+            parameters=self._context.layout.parameter_size,
+            frozen=self._context.layout.frozen_size,
+            takes_gain=update.takes_gain,
+            period=update.period,
+        )
 
     def _fetch_last(self) -> None:
         self._fetch(self._context.fragments, patiently=True, exact=self._is_last_exact)

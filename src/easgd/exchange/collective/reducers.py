@@ -20,8 +20,8 @@ from easgd.rules.streaming import StreamingCoupling, Updates
 NOTES = 4
 # What each rank tells the others with its gap. The streaming rule has other uses for the last two, and more.
 DISTANCE, IS_TRAINING, STEP_SECONDS, TRANSFER_SECONDS = range(NOTES)
-STREAMING_NOTES = 10
-WORK, WISH, AGE, LEAD_STEPS, IS_WAITING, MOMENTUM, TAKES_GAIN, GAIN = range(STEP_SECONDS, STREAMING_NOTES)
+STREAMING_NOTES = 11
+WORK, WISH, AGE, LEAD_STEPS, IS_WAITING, MOMENTUM, TAKES_GAIN, GAIN, PERIOD = range(STEP_SECONDS, STREAMING_NOTES)
 
 
 class Reducer(Protocol):
@@ -187,7 +187,7 @@ def updates_of(notes: Tensor) -> Updates:
     """A rank whose update was dropped has done no work."""
     distances = notes[:, DISTANCE]
     work = notes[:, WORK] * (distances.isfinite() & (distances >= 0))
-    return Updates(work, notes[:, LEAD_STEPS], notes[:, AGE], notes[:, IS_TRAINING], notes[:, TAKES_GAIN])
+    return Updates(work, *(notes[:, note] for note in (LEAD_STEPS, AGE, IS_TRAINING, TAKES_GAIN, PERIOD)))
 
 
 def _updating(flat: Tensor, device: torch.device, tile: int) -> Iterator[tuple[slice, Tensor]]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from easgd.core.codec import BLOCK, Codec
 from easgd.core.fragments import Fragment
 from easgd.core.staging import CPU
+from easgd.core.step_length import Length
 from easgd.core.wire import BITS, Wire
 from easgd.exchange.base import Round, Update
 from easgd.exchange.collective.allreduce import AllReduceExchange
@@ -24,6 +25,7 @@ from easgd.exchange.collective.reducers import (
     IS_WAITING,
     LEAD_STEPS,
     MOMENTUM,
+    PERIOD,
     STREAMING_NOTES,
     TAKES_GAIN,
     WISH,
@@ -37,7 +39,7 @@ from easgd.exchange.collective.reducers import (
 from easgd.exchange.state import GAUGE
 from easgd.rules.pacing import WIRES, Transit
 from easgd.rules.shares import parts_of
-from easgd.rules.step_length import Gauge, Length, leverage_of
+from easgd.rules.step_length import Gauge, leverage_of
 from easgd.util.clock import Timer
 from easgd.util.errors import ExchangeError
 
@@ -53,7 +55,7 @@ class StreamingAllReduce(AllReduceExchange):
     length: Length
     share = patience = 0.0
     _momentum = 0.0
-    _takes_gain = False
+    _takes_gain = True
     is_waiting = were_all_waiting = False
     _is_finishing = False
     _has_warned = False
@@ -166,6 +168,7 @@ class StreamingAllReduce(AllReduceExchange):
         return {
             IS_TRAINING: not self._is_finishing,
             WORK: update.work,
+            PERIOD: update.period,
             WISH: BITS[self.wish],
             AGE: self._context.state.step,
             LEAD_STEPS: update.lead_steps,

@@ -15,6 +15,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from easgd.core.step_length import Length
 from easgd.exchange.collective.group import RankGroup
 from easgd.leasing.dispatcher import Assignment
 from easgd.protocol.messages import Totals
@@ -23,7 +24,6 @@ from easgd.reporting.curves import Curves
 from easgd.reporting.gains import Gains
 from easgd.reporting.scoreboard import RUINED, Scoreboard
 from easgd.reporting.summary import Status, Summary
-from easgd.rules.step_length import Length
 from easgd.tasks import Split
 from easgd.training.checkpoints import Checkpoints
 from easgd.training.jobs.plan import proposed_plan
