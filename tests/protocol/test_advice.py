@@ -23,7 +23,11 @@ def advice_during(world, learners):
 
 @pytest.mark.parametrize(
     ("words", "steps", "size", "bytes_per_second"),
-    [("The link is too slow", 1500, 40_000, 1500), ("The gain is only", 600, 4, 1e9)],
+    [
+        ("The link is too slow", 1500, 40_000, 1500),
+        ("The job is short", 600, 40_000, 8000),
+        ("The gain is only", 600, 4, 1e9),
+    ],
 )
 def test_the_summary_repeats_the_advice_of_the_status(world, words, steps, size, bytes_per_second):
     learners = [

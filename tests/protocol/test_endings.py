@@ -3,8 +3,11 @@
 import errno
 
 import pytest
+import torch
 
 import easgd
+from benchmarks.simulator.network import Route
+from easgd.protocol import messages as m
 from easgd.protocol.channel import ENDED_TIMEOUT, Channel
 from easgd.protocol.links import LinkDownError
 from easgd.util.disk import WriteError
@@ -76,13 +79,40 @@ def test_an_outage_from_before_the_end_of_the_job_does_not_use_up_the_last_tries
 
 
 def test_a_worker_does_not_wait_long_for_a_center_that_has_ended_its_job(world):
-    def exit_before_the_final_download(request, answer):
-        if b'"Fetch"' in request[0] and world.center.disk.export:
-            world.center.kill()
-            return []
-        return answer()
+    def hold_back_the_final_download(request, answer):
+        return [] if all(word in request[0] for word in (b'"Fetch"', b'"slow"', b'"best"')) else answer()
 
-    world.center.watch = exit_before_the_final_download
+    world.center.watch = hold_back_the_final_download
+    slow = world.learner("slow", steps=40, step_seconds=0.5)
+    world.learner("fast", steps=40).wait()
+    world.clock.sleep(2)
+    world.center.kill()
     with pytest.raises(easgd.ExchangeError, match="has ended its job"):
-        world.learner("a", steps=8).wait()
+        slow.wait()
     assert world.clock.now() < 30
+
+
+def on_slow_links(world):
+    """One copy of the weights takes 40 s, which is longer than a worker may be absent."""
+    options = {"size": 40_000, "rule": "streaming", "tau": "auto", "steps": 600}
+    return [world.learner(name, route=Route(4000), **options) for name in "ab"]
+
+
+def test_every_worker_has_the_final_center_by_the_time_that_it_is_exported(world, caplog):
+    learners = on_slow_links(world)
+    world.until(lambda: world.progress and world.summary, seconds=3600)
+    world.clock.sleep(3)
+    assert all(learner.sampler.finished for learner in learners) and "took no step" not in caplog.text
+    assert all(torch.equal(learner.weights, world.center.machine.job.scores.best.center) for learner in learners)
+
+
+def test_a_job_that_is_extended_during_its_export_leaves_all_with_the_later_center(world):
+    learners = on_slow_links(world)
+    world.until(lambda: world.progress and world.center.machine.job.final_choice, seconds=3600)
+    world.clock.sleep(50)
+    earlier = world.center.machine.job.scores.best.center.clone()
+    world.center.answer(m.encode(m.Order("1", "set", {"train.steps": "900"})))
+    finals = [learner.wait().weights for learner in learners]
+    best = world.center.machine.job.scores.best
+    assert best.step >= 900 and not torch.equal(best.center, earlier)
+    assert all(torch.equal(final, best.center) for final in finals)

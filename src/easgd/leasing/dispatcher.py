@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from torch import Tensor
@@ -68,6 +68,14 @@ class MakeTemplate:
 Action = Assignment | StartDownload | Evaluate | Idle | MakeTemplate
 
 
+class _Wanted(NamedTuple):
+    """Names one center, so that a download is good for as long as this stays the same."""
+
+    source: m.Source
+    number: int
+    session: int
+
+
 class Dispatcher:
     def __init__(
         self,
@@ -89,7 +97,8 @@ class Dispatcher:
         self.leases.rows_per_step = cutter.rows_per_step
         self._handed_out: deque[Cut] = deque()
         self._owed: tuple[m.EvalTask, int] | None = None
-        """The evaluation whose center is being fetched, with its session."""
+        """The evaluation that this worker has been given, with its session."""
+        self._fetching: _Wanted | None = None
         self._position = self._template_session = 0
         self._spare: Iterator[int] | None = None
 
@@ -115,17 +124,23 @@ class Dispatcher:
             self._follow(plan)
             self.plan = plan
 
-    def next_action(self, has_fetched: bool) -> Action | None:
+    def next_action(self, has_fetched: bool, wants_final_center: bool) -> Action | None:
         """None when the job has ended, or when no more can come until those handed out are trained."""
         leases = self.leases
-        while not ((reply := leases.reply) and (reply.summary or reply.closing or reply.retires)):
+        while True:
+            with leases.lock:
+                reply = leases.reply
+                owed = self._owed = leases.eval_task()
+                wanted = self._wanted(wants_final_center and not self.retires)
+            if wanted != self._fetching:
+                self._fetching = wanted
+                return StartDownload(wanted.source if wanted else None)
+            if reply and (reply.summary or reply.closing or reply.retires):
+                return None
             self.follow_plan()
             if reply and reply.wants_template and self._template_session != self._client.session.number:
                 self._template_session = self._client.session.number
                 return MakeTemplate()
-            if (owed := leases.eval_task()) != self._owed:
-                self._owed = owed
-                return StartDownload(owed[0].source if owed else None)
             if owed and has_fetched:
                 leases.activity = "evaluating"
                 return Evaluate(is_final=owed[0].source == "best", batches=owed[0].batches)
@@ -135,7 +150,7 @@ class Dispatcher:
                 leases.activity = "training"
                 return self._hand_out()
             if is_exhausted and self._handed_out:
-                break
+                return None
             if failure := self._client.failure:
                 raise failure
             if is_exhausted or not self._driver.is_out_of_reach():
@@ -147,6 +162,12 @@ class Dispatcher:
                 chance = random.Random(f"{self._client.session.worker} {self._position}")
                 self._spare = count(chance.randrange(self.plan.budget))
             self._cutter.add(None, self._rows(next(self._spare) % self.plan.budget))
+
+    def _wanted(self, wants_final_center: bool) -> _Wanted | None:
+        if self._owed and self._owed[0].source != "best":
+            return _Wanted(self._owed[0].source, self._owed[0].ticket, self._owed[1])
+        if self.leases.final_choice and (self._owed or wants_final_center):
+            return _Wanted("best", *self.leases.final_choice)
         return None
 
     def wait_for_news(self) -> None:

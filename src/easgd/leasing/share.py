@@ -90,11 +90,14 @@ class JobShare:
         self.evaluated_at = 0
         """In batches: where the job stood when the center that this worker evaluates was taken."""
         self.ends_job = False
+        self.wants_final_center = False
+        """Then it is fetched as soon as it is chosen, while another worker exports it."""
         self.disk_patience = 0.0
         """Seconds for which it tries to write the export. A center that outlives this worker needs none."""
         self._known = _JobState()
         self._shared_plan = plan if self._island.size == 1 else None
         self._download: Download | None = None
+        self._source: m.Source | None = None
         self._template: bytes | None = None
         self._stop: object = None
         self.wait_seconds = self.evaluation_seconds = 0.0
@@ -138,6 +141,7 @@ class JobShare:
             elif isinstance(action, StartDownload):
                 if self._download:
                     self._download.drop()
+                self._source = action.source
                 self._download = self._controls.download(action.source) if action.source else None
             elif isinstance(action, Evaluate):
                 self.evaluated_at = action.batches
@@ -181,7 +185,9 @@ class JobShare:
 
     def final_center(self) -> Tensor:
         """The one that the job has exported, exactly."""
-        return self._controls.download("best").center()
+        download = self._download if self._download and self._source == "best" else self._controls.download("best")
+        self._download = None
+        return download.center()
 
     def state_dict(self) -> dict[str, Any]:
         """What the worker last knew of the job. It tells whose weights are newer, and can rebuild a lost center."""
@@ -201,7 +207,8 @@ class JobShare:
 
         def choose(dispatcher: Dispatcher) -> Any:
             dispatcher.leases.ends_job = any(ends)
-            return None if any(stops) else dispatcher.next_action(bool(self._download and self._download.future.done()))
+            has_fetched = bool(self._download and self._download.future.done())
+            return None if any(stops) else dispatcher.next_action(has_fetched, self.wants_final_center)
 
         return self._ask("asking for data", choose)
 
@@ -238,7 +245,6 @@ class JobShare:
     def _evaluate(self, is_final: bool) -> None:
         assert self._download
         center = self._download.center()
-        self._download = None
         metrics = self._export(center) if is_final else self._hooks.evaluate(center, None)
         if self._dispatcher:
             self._dispatcher.answer(metrics)

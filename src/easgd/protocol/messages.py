@@ -477,6 +477,8 @@ class ReportReply(Reply, frozen=True):
     wants_template: bool = False
     retires: bool = False
     """The owner has asked this worker to leave, and it owes the job nothing more."""
+    final_choice: Count = 0
+    """Above 0 once the best center is the final one. It changes if the job is extended and ends again."""
 
 
 class Status(Reply, frozen=True):

@@ -13,6 +13,9 @@ SLOW_PERIOD = 80
 LOW_GAIN = 1.15
 SETTLED_STEPS = 150
 """Over fewer, the gain may be low in any job."""
+FIXED_COPIES = 4
+"""About so many copies of the weights cross a link one after another, to start a job and to export its model."""
+NOTICEABLE_SECONDS = 10
 
 
 def throughput_over_fastest(speeds: Sequence[float]) -> float | None:
@@ -48,6 +51,23 @@ def gain_advice(gain: float) -> str | None:
     )
 
 
+def costly_copying(copy_seconds: float, rows: int, speeds: Sequence[float]) -> float:
+    """The seconds that a job of so many rows spends on copies, if they cost it half of what it saves or more."""
+    seconds = FIXED_COPIES * copy_seconds
+    if not any(speeds) or seconds < NOTICEABLE_SECONDS:
+        return 0.0
+    saved = rows / max(speeds) - rows / sum(speeds)
+    return seconds if 2 * seconds >= saved else 0.0
+
+
+def copying_advice(seconds: float) -> str:
+    return (
+        f"The job is short for its link: copying the weights before and after training takes about {seconds:,.0f} s, "
+        "which is half of what the other machines save, or more. Train fewer weights, as with LoRA, or use the fastest "
+        "machine alone."
+    )
+
+
 class Signs(NamedTuple):
     """What advice rests on, while several workers are sending."""
 
@@ -55,9 +75,15 @@ class Signs(NamedTuple):
     """The fastest worker's, in steps."""
     gain: float | None = None
     """Only once it has settled."""
+    copying: float = 0.0
+    """See `costly_copying`."""
 
     def advice(self) -> str | None:
-        return link_advice(self.period) or (gain_advice(self.gain) if self.gain else None)
+        if advice := link_advice(self.period):
+            return advice
+        if self.copying:
+            return copying_advice(self.copying)
+        return gain_advice(self.gain) if self.gain else None
 
 
 @dataclass
@@ -80,6 +106,8 @@ class Gains:
     settled_rows: float = 0.0
     """Those that were trained while the gain could be judged."""
     settled_gained_rows: float = 0.0
+    copying: float = 0.0
+    """As it was last judged."""
 
     def add(self, worker: str, rows: float, throughput: float | None, length: Length | None) -> None:
         self.rows[worker] = self.rows.get(worker, 0) + rows
@@ -95,13 +123,15 @@ class Gains:
         if signs.period:
             self.shared_rows += rows
             self.shared_turns += rows / signs.period
+            self.copying = signs.copying
         if signs.gain:
             self.settled_rows += rows
             self.settled_gained_rows += rows * signs.gain
 
     def _mean_signs(self) -> Signs:
         period = self.shared_rows / self.shared_turns if self.shared_turns else 0.0
-        return Signs(period, self.settled_gained_rows / self.settled_rows if self.settled_rows else None)
+        gain = self.settled_gained_rows / self.settled_rows if self.settled_rows else None
+        return Signs(period, gain, self.copying)
 
     def figures(self) -> dict[str, object]:
         """The summary's."""

@@ -235,7 +235,7 @@ class Center:
 
     def _serve(self, member: Member, request: m.MemberRequest, payload: m.Buffer, now: float) -> m.Reply:
         if isinstance(request, m.Seed):
-            return self._seed(member, request, payload)
+            return self._seed(member, request, payload, now)
         if isinstance(request, m.Leave):
             member.ended = "left"
             logger.info("%s left", member.name)
@@ -262,7 +262,7 @@ class Center:
             return self._reset(member, NOT_FINITE)
         raise m.ProtocolError("this center has no job")
 
-    def _seed(self, member: Member, seed: m.Seed, payload: m.Buffer) -> m.Reply:
+    def _seed(self, member: Member, seed: m.Seed, payload: m.Buffer, now: float) -> m.Reply:
         if member is not self._seeder:
             return m.Ok()
         try:
@@ -273,6 +273,7 @@ class Center:
         if self.weights.seeded == len(self.weights):
             self._seeder = None
             if self.job:
+                self.job.copy_seconds = now - member.history.joined.time
                 self.job.begin()
         return m.Ok()
 
@@ -341,7 +342,8 @@ class Center:
                 job.absorb(member.name, report, now)
                 live = self.members.live(now)
                 job.note_rows(member.name, rows, live, self.weights.arrivals.length, self._signs(live))
-            if is_active and (reason := self.members.note_step(member, self.version, now)):
+            is_training = is_active and not (job and job.training_is_over())
+            if is_training and (reason := self.members.note_step(member, self.version, now)):
                 return self._reset(member, reason)
         live = self.members.live(now)
         in_flight = max(MIN_CHUNKS_IN_FLIGHT, 2 * len(self.weights) // m.CHUNK_VALUES)
@@ -364,6 +366,7 @@ class Center:
             plan=job.plan if report.plan_revision != job.plan.revision else None,
             wants_template=member in live and job.template.is_wanted_of(member, live),
             retires=member.is_retiring and not job.is_owed_by(member.name),
+            final_choice=job.final_choice,
         )
 
     def _reset(self, member: Member, reason: str) -> m.Rejoin:
@@ -413,7 +416,13 @@ class Center:
         fastest = max(sending, key=lambda member: member.speed)
         length = self.weights.arrivals.length
         gain = length.gain if length and fastest.history.age >= gains.SETTLED_STEPS else None
-        return gains.Signs(fastest.history.period * fastest.steps_per_second, gain)
+        signs = gains.Signs(fastest.history.period * fastest.steps_per_second, gain)
+        if job := self.job:
+            speeds = [member.speed for member in sending]
+            return signs._replace(
+                copying=gains.costly_copying(job.copy_seconds, job.plan.budget * job.plan.batch_size, speeds)
+            )
+        return signs
 
     def state_dict(self, now: float) -> dict[str, Any] | None:
         """It takes no copy: `center` is the live memory. None until the center is seeded."""

@@ -65,6 +65,8 @@ class Job:
         self._candidate: FrozenCenter | None = None
         """The center as it was when the evaluation in progress began."""
         self.bytes_received = self.peak_workers = 0
+        self.copy_seconds = 0.0
+        """What the first worker took to send its weights."""
         self.template = TemplateInbox()
         self.edits = self.saved_edits = 0
         """They count what must not wait for the next regular snapshot, such as the owner's orders."""
@@ -73,6 +75,7 @@ class Job:
         self._evaluated_at = trained.batches
         self._ending: Status | None = None
         """Set once the last center has been evaluated."""
+        self._choices = 1
         self._is_told_to_end = False
         self._evaluations: deque[Evaluation] = deque(maxlen=REMEMBERED_EVALUATIONS)
         self._eval_task: tuple[str, EvalTask] | None = None
@@ -136,6 +139,11 @@ class Job:
     @property
     def has_ended(self) -> bool:
         return self._concluded is not None
+
+    @property
+    def final_choice(self) -> int:
+        """By it, workers know that they may fetch the final center while one of them exports it."""
+        return self._choices if self._ending else 0
 
     def is_owed_by(self, worker: str) -> bool:
         return bool(self.ledger.held_by(worker) or self._eval_task_of(worker))
@@ -338,6 +346,7 @@ class Job:
         self._evaluated_at = self._candidate_at.batches
         if self._candidate_is_last:
             self._ending = ending
+            self._choices += 1
             if self.scores.best.center is None:
                 self._ending = None  # so that a center that is started again evaluates again
                 self.fail(RUINED, now)

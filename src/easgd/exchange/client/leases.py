@@ -72,6 +72,8 @@ class LeaseQueue:
             self._arrived: dict[int, int] = {}
             """For each fragment, how many leases had been trained when its last update was sent, or that arrived."""
             self._eval_task: m.EvalTask | None = None
+            self.final_choice: tuple[int, int] | None = None
+            """The center's, with the session that it belongs to."""
             self._evaluation: tuple[int, dict[str, float]] | None = None
             self._answered = 0
             self.exhausted = False
@@ -186,6 +188,7 @@ class LeaseQueue:
                 self.evaluations_from = evaluation.batches + 1
             self.reply = reply
             self._eval_task = reply.eval_task
+            self.final_choice = (reply.final_choice, self._session) if reply.final_choice else None
             self.exhausted = bool(report.want) and not reply.leases
             self.next_reply.set_result(None)
             self.next_reply = Future()
