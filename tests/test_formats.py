@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import easgd
+from easgd.reporting.gains import copying_advice
 from easgd.server.snapshots import Snapshots
 from support import islands, runs
 from support.centers import Center
@@ -143,9 +144,9 @@ def go_on_adaptively(rank, size, saved):
     return islands.flat(optimizer.center())
 
 
-@pytest.mark.parametrize(("version", "size"), [(4, 1), (5, 2)])
+@pytest.mark.parametrize(("version", "size"), [(4, 1), (5, 2), (6, 1), (7, 2)])
 def test_a_state_with_an_adaptive_step_goes_on_to_the_same_center(version, size):
-    """The center that counts is the one that 0.3.0 reaches. That inside optimizer.pt is from no release."""
+    """The center that counts is the one that 0.3.0 reaches. One inside optimizer.pt is from no release."""
     folder = FIXTURES.with_name(f"format-{version}")
     saved = torch.load(folder / "optimizer.pt", weights_only=True)
     assert saved["workers"][0]["optimizer"]["elastic"]["format_version"] == version
@@ -153,11 +154,13 @@ def test_a_state_with_an_adaptive_step_goes_on_to_the_same_center(version, size)
     torch.testing.assert_close(center, torch.load(folder / "center-after-40-steps.pt"), rtol=0, atol=1e-4)
 
 
-def test_a_snapshot_of_format_2_keeps_its_adaptive_step_and_its_gains():
+@pytest.mark.parametrize(("version", "gain", "advice"), [(2, None, None), (3, 1.5, copying_advice(120))])
+def test_a_snapshot_keeps_its_adaptive_step_and_its_gains(version, gain, advice):
     world = World()
-    world.center.load_state_dict(Snapshots(FIXTURES.with_name("snapshot-2")).load(read_only=True), world.now)
+    world.center.load_state_dict(Snapshots(FIXTURES.with_name(f"snapshot-{version}")).load(read_only=True), world.now)
     assert world.center.state_dict(world.now)["identity"]["rule"]["step"] == "adaptive"
-    assert world.center.job.summary("interrupted", world.now).work == {"a": 0.75, "b": 0.25}
+    summary = world.center.job.summary("interrupted", world.now)
+    assert (summary.work, summary.gain, summary.advice) == ({"a": 0.75, "b": 0.25}, gain, advice)
 
 
 def test_an_export_samples():
