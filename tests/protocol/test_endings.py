@@ -116,3 +116,13 @@ def test_a_job_that_is_extended_during_its_export_leaves_all_with_the_later_cent
     best = world.center.machine.job.scores.best
     assert best.step >= 900 and not torch.equal(best.center, earlier)
     assert all(torch.equal(final, best.center) for final in finals)
+
+
+def test_a_last_update_that_takes_longer_than_an_absence_still_counts(world, caplog):
+    routes = {"a": Route(8000), "b": Route(3000)}
+    learners = [world.learner(name, steps=600, size=40_000, tau=20, route=route) for name, route in routes.items()]
+    world.until(lambda: all(learner.rows for learner in learners), seconds=3600)
+    world.clock.sleep(1)
+    world.center.machine.job.end_now()
+    trained = sum(len(learner.wait().rows) for learner in learners)
+    assert world.summary.steps == trained

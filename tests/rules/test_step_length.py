@@ -1,5 +1,6 @@
 """The streaming rule's adaptive step, with real workers and a real center on the virtual clock."""
 
+import inspect
 import logging
 import math
 import random
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR, LambdaLR
 
 import easgd
 from benchmarks.simulator.world import World
@@ -71,14 +73,16 @@ def test_steady_updates_add_up_unless_a_momentum_is_given(workers, momentum, tim
 
 
 def noting_rates(kind, rates):
-    """Builds an optimizer that adds the rate of each of its steps to `rates`, as a multiple of the user's."""
+    """A kind of optimizer that adds the rate of each of its steps to `rates`, as a multiple of the user's."""
 
-    def build(parameters, lr):
-        local = kind(parameters, lr)
-        local.register_step_pre_hook(lambda *_: rates.append(float(local.param_groups[0]["lr"] / lr)))
-        return local
+    class Noting(kind):
+        def step(self, closure=None):
+            loss = closure() if closure else None
+            rates.append(float(self.param_groups[0]["lr"] / self.defaults["lr"]))
+            torch.no_grad()(inspect.unwrap(kind.step))(self)  # without running the hooks again
+            return loss
 
-    return build
+    return Noting
 
 
 @pytest.mark.parametrize(
@@ -99,12 +103,16 @@ def test_only_bounded_steps_get_the_gain_and_the_user_never_sees_another_rate(ki
     assert all(optimizer.param_groups[0]["lr"] is lr for optimizer in optimizers)
 
 
-def test_a_closure_sees_the_users_rate_and_a_schedule_in_a_hook_keeps_its_course():
+@pytest.mark.parametrize("hook", ["pre", "post"])
+@pytest.mark.parametrize(
+    "schedule", [partial(ExponentialLR, gamma=0.999), partial(LambdaLR, lr_lambda=(0.999).__pow__)]
+)
+def test_a_closure_sees_the_users_rate_and_a_schedule_in_a_hook_keeps_its_course(hook, schedule):
     def program(world, name):
         weight = nn.Parameter(torch.full((256,), 10.0))
         local = noting_rates(torch.optim.Adam, rates)([weight], 1e-3)
-        schedule = torch.optim.lr_scheduler.ExponentialLR(local, 0.999)
-        local.register_step_post_hook(lambda *_: schedule.step())
+        scheduler = schedule(local)
+        getattr(local, f"register_step_{hook}_hook")(lambda *_: scheduler.step())
         optimizer = easgd.ElasticOptimizer(local, server=world.connector(name), rule="streaming", tau=8, delay=1)
         seen = []
 
@@ -120,7 +128,7 @@ def test_a_closure_sees_the_users_rate_and_a_schedule_in_a_hook_keeps_its_course
     rates = []
     with World() as world:
         seen, _ = together(world, program, program)
-    assert max(rates) > 1.8 and seen == pytest.approx([1e-3 * 0.999**step for step in range(96)])
+    assert max(rates) > 1.8 and seen == pytest.approx([1e-3 * 0.999 ** (step + (hook == "pre")) for step in range(96)])
 
 
 def test_a_worker_that_has_diverged_keeps_the_users_rate():

@@ -131,7 +131,7 @@ class Dispatcher:
             with leases.lock:
                 reply = leases.reply
                 owed = self._owed = leases.eval_task()
-                wanted = self._wanted(wants_final_center and not self.retires)
+                wanted = self._wanted(wants_final_center and bool(self.summary or not self.retires))
             if wanted != self._fetching:
                 self._fetching = wanted
                 return StartDownload(wanted.source if wanted else None)

@@ -1,7 +1,6 @@
 """A worker's own step between exchanges: the paper's momentum SGD, and driving any other optimizer."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from numbers import Real
 from types import MappingProxyType
 from typing import Any
@@ -13,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from easgd.core import sharding
 from easgd.core.codec import DEVICE_TILE
+from easgd.optim.gain import step_with_gain
 from easgd.optim.gradients import gradient_values
 from easgd.rules.elastic import momentum_step_
 from easgd.util.errors import UsageError
@@ -169,33 +169,6 @@ class LocalStep:
         """False if every learning rate is zero."""
         return any(_rate(group.get("lr")) for group in self.optimizer.param_groups)
 
-    @property
-    def has_bounded_steps(self) -> bool:
-        """As Adam, Lion, Muon and RMSprop have, whose steps are about as long as the rate whatever the gradient.
-
-        A schedule-free optimizer does not count, since it would keep the highest rate that it has seen.
-        """
-        return all(
-            group.keys() & {"betas", "eps"} and isinstance(group.get("lr"), Real | Tensor) and "train_mode" not in group
-            for group in self.optimizer.param_groups
-        )
-
-    @contextmanager
-    def _at_gained_rate(self) -> Iterator[None]:
-        """Only during the update, so that closures, schedulers, logs and checkpoints see the user's own rate."""
-        groups = self.optimizer.param_groups if self.gain != 1 else []
-        rates = [group["lr"] for group in groups]
-        for group in groups:
-            group["lr"] = group["lr"] * self.gain
-        try:
-            yield
-        finally:
-            for group, rate in zip(groups, rates, strict=True):
-                if isinstance(rate, Tensor) or group["lr"] != rate * self.gain:
-                    # A hook of the optimizer may have set the rate anew, as a schedule does.
-                    rate += (group["lr"] - rate * self.gain) / self.gain
-                group["lr"] = rate
-
     def forget(self) -> None:
         """Drop the momentum and gradients of weights that have just been replaced."""
         self.optimizer.zero_grad()
@@ -224,7 +197,6 @@ class LocalStep:
 
     def _step(self, closure: Closure | None) -> Any:
         sparse: dict[Tensor, Tensor] = {}
-        gained = ExitStack()
 
         def densify() -> None:
             for group in self.optimizer.param_groups:
@@ -235,20 +207,16 @@ class LocalStep:
                             parameter.grad = parameter.grad.to_dense()
 
         def dense_closure() -> Any:
-            gained.close()
             loss = closure() if closure else None
-            gained.enter_context(self._at_gained_rate())
             densify()
             return loss
 
         try:
-            gained.enter_context(self._at_gained_rate())
             if closure:
-                return self.optimizer.step(dense_closure)
+                return step_with_gain(self.optimizer, self.gain, dense_closure)
             densify()
-            return self.optimizer.step()
+            return step_with_gain(self.optimizer, self.gain)
         finally:
-            gained.close()
             for parameter, gradient in sparse.items():
                 parameter.grad = gradient
 

@@ -13,6 +13,7 @@ from easgd.exchange.base import Exchange, ExchangeContext, Round, StreamingExcha
 from easgd.exchange.collective.streaming import StreamingAllReduce
 from easgd.exchange.fragment_state import Phase
 from easgd.optim.delayed import DelayedStepper
+from easgd.optim.gain import can_take_gain
 from easgd.optim.local import LocalStep
 from easgd.reporting import gains
 from easgd.rules.elastic import Rates
@@ -35,7 +36,7 @@ class StreamingStepper(DelayedStepper):
         count = len(context.fragments)
         codec = context.options.codec
         self._flow = FlowControl(count, codec.wire if codec else None)
-        self._suits_gain = local.has_bounded_steps and context.streaming_coupling.is_adaptive
+        self._suits_gain = can_take_gain(local.optimizer) and context.streaming_coupling.is_adaptive
         self._heard_at = self.state.step
         self._read_clocks()
         self._throttle = Throttle(count, self._spent_seconds)

@@ -342,8 +342,8 @@ class Center:
                 job.absorb(member.name, report, now)
                 live = self.members.live(now)
                 job.note_rows(member.name, rows, live, self.weights.arrivals.length, self._signs(live))
-            is_training = is_active and not (job and job.training_is_over())
-            if is_training and (reason := self.members.note_step(member, self.version, now)):
+            reason = self.members.note_step(member, self.version, now) if is_active else None
+            if reason and not (job and job.training_is_over()):
                 return self._reset(member, reason)
         live = self.members.live(now)
         in_flight = max(MIN_CHUNKS_IN_FLIGHT, 2 * len(self.weights) // m.CHUNK_VALUES)

@@ -304,6 +304,7 @@ class Job:
             "seconds": now - self._began,
             "bytes_received": self.bytes_received,
             "peak_workers": self.peak_workers,
+            "copy_seconds": self.copy_seconds,
             "gains": asdict(self._gains),
             "is_told_to_end": self._is_told_to_end,
             "template": tensor_of(template) if template else None,
@@ -319,6 +320,7 @@ class Job:
         job._ending = state["ending"]
         job.bytes_received = state["bytes_received"]
         job.peak_workers = state["peak_workers"]
+        job.copy_seconds = state.get("copy_seconds", 0.0)
         job._gains = Gains(**state.get("gains", {}))
         job._is_told_to_end = state.get("is_told_to_end", False)
         if (template := state.get("template")) is not None:
