@@ -160,7 +160,9 @@ def pull(arguments: argparse.Namespace) -> None:
     offer = pulled.offer
     when = f"after {offer.exchanges:,} exchanges" if offer.step is None else f"of step {offer.step:,}"
     metrics = format_metrics({name: value for name, value in offer.metrics.items() if value is not None})
-    which = "best " * arguments.best
+    which = ("best " if offer.keeps_best else "last evaluated ") * arguments.best
+    if arguments.best and not offer.keeps_best:
+        print("This job keeps no best center, as it sets neither load_best_model_at_end nor the sampler's `best`.")
     figures = f" ({metrics})" if metrics else ""
     print(owner.printable(f"The {which}center {when}{figures} is in {arguments.output}."))
 

@@ -71,7 +71,8 @@ def render(status: dict[str, Any]) -> str:
             left = timedelta(seconds=round(min(left, 1e10)))
             lines.append(f"{job['samples_per_second']:,.1f} samples/s, about {left} left")
         if job["best"]:
-            lines.append(f"Best center on validation: {format_metrics(job['best'])}")
+            kind = "Best" if job.get("keeps_best", True) else "Last"
+            lines.append(f"{kind} center on validation: {format_metrics(job['best'])}")
     if status["live_workers"] > 1 and (throughput := status.get("throughput_over_fastest")):
         lines.append(gains.describe(throughput, status["step_length"], status["gain"]))
     if advice := status.get("advice"):

@@ -18,6 +18,7 @@ def test_its_adapter_is_pulled_its_rate_changed_and_a_machine_retired(base, tmp_
 
     def order(module, *arguments):
         assert (process := command(f"easgd.{module}", *arguments)).wait() == 0, process.output
+        return process.output
 
     order("pull", center.address, "--output", tmp_path / "early")
     assert all(weight.any() for weight in hub.load_adapter(base, tmp_path / "early").values())
@@ -33,5 +34,5 @@ def test_its_adapter_is_pulled_its_rate_changed_and_a_machine_retired(base, tmp_
     rows = speed["train_samples_per_second"] * speed["train_runtime"]
     assert rows == pytest.approx(len(hub.rows_seen(folders["b"])), rel=0.1) and "ended before its budget" in b.output
     center.stop()
-    order("pull", center.folder, "--best", "--output", tmp_path / "last")
+    assert "keeps no best center" in order("pull", center.folder, "--best", "--output", tmp_path / "last")
     torch.testing.assert_close(hub.load_adapter(base, tmp_path / "last"), b.result()["weights"], rtol=0, atol=0)

@@ -1,6 +1,7 @@
 """A job's summary says why its machines gained little."""
 
 import pytest
+import torch
 
 from benchmarks.simulator.network import Route
 from easgd.core.step_length import Length
@@ -53,3 +54,14 @@ def test_one_outage_does_not_make_a_link_slow():
         gains.add("a", rows, 2, Length(2, 2))
         gains.add_signs(rows, Signs(period, 2))
     assert gains.figures()["advice"] is None
+
+
+def test_a_worker_that_has_just_died_is_not_taken_for_a_low_gain(world):
+    def steadily(learner):
+        learner.weights.grad = torch.full((4,), -1e-3)
+
+    faults = dict.fromkeys(range(1000), steadily)
+    survivor, lost = (world.learner(name, steps=900, faults=faults, **STREAMING) for name in "ab")
+    world.until(lambda: len(lost.rows) > 300)
+    lost.kill()
+    assert not advice_during(world, [survivor])

@@ -141,4 +141,4 @@ def test_a_summary_names_a_best_center_only_if_one_was_evaluated():
     summary = Summary("completed", workers=1, steps=8, resumed_from_step=0, samples=8, seconds=1, bytes_sent=0)
     assert "best" not in summary.describe(None)
     summary.metrics = {"val": {"loss": 1.0}}
-    assert "The best center is from step" in summary.describe(None)
+    assert "The exported center is from step" in summary.describe(None)

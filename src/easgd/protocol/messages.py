@@ -406,6 +406,8 @@ class Offer(Reply, frozen=True):
     template_size: Count = 0
     lacks_template: bool = False
     """The job is of a kind that should have one."""
+    keeps_best: bool = True
+    """If not, the last center that was evaluated stands for the best."""
 
 
 class Busy(Reply, frozen=True):

@@ -95,9 +95,8 @@ class Scoreboard:
                 warn_if_missing(self.plan.metric, metrics)
             epoch = at.batches / self.plan.per_epoch
             shown = f"{epoch:.1f}" if epoch >= 0.05 else f"{epoch:.2g}"  # a run may cover little of a large corpus
-            logger.info(
-                "epoch %s  center: %s%s", shown, format_metrics(metrics), "  (best)" * (improved and not lacks_metric)
-            )
+            is_best = improved and self.plan.metric in metrics
+            logger.info("epoch %s  center: %s%s", shown, format_metrics(metrics), "  (best)" * is_best)
             self._plot(at, {f"center/val_{name}": value for name, value in headline(metrics)})
         return improved
 

@@ -67,7 +67,7 @@ class Summary:
         if self.succeeded:
             metrics = {split: figures for split, figures in self.metrics.items() if figures}
             if "val" in metrics:
-                lines.append(f"The best center is from step {self.best_step:,}:")
+                lines.append(f"The exported center is from step {self.best_step:,}:")
             lines += [f"  {split:<5} {format_metrics(figures)}" for split, figures in metrics.items()]
         if folder and self.succeeded:
             lines.append(f"The model is in {folder / 'model'}. To see the curves:")

@@ -190,6 +190,7 @@ class Center:
             offer,
             step=kept.step if best else job.ledger.totals.steps,
             metrics=kept.metrics if best else {},
+            keeps_best=bool(job.plan.metric),
             template_size=len(template),
             lacks_template=not template and steering.kind_of(job.plan) != "sampler",
         )
@@ -341,7 +342,7 @@ class Center:
             if job:  # first, so that an evaluation that outlasted the absence limit still counts
                 job.absorb(member.name, report, now)
                 live = self.members.live(now)
-                job.note_rows(member.name, rows, live, self.weights.arrivals.length, self._signs(live))
+                job.note_rows(member.name, rows, live, self.weights.arrivals.length, self._signs(live, now))
             reason = self.members.note_step(member, self.version, now) if is_active else None
             if reason and not (job and job.training_is_over()):
                 return self._reset(member, reason)
@@ -403,14 +404,14 @@ class Center:
             "live_workers": len(live),
             "throughput_over_fastest": gains.throughput_over_fastest(speeds),
             **gains.figures_of(self.weights.arrivals.length),
-            "advice": self._signs(live).advice(),
+            "advice": self._signs(live, now).advice(),
             "snapshot_error": self.orders.snapshot_error,
             "job": self.job.describe(sum(speeds)) if self.job else None,
             "workers": self.members.describe(now),
         }
 
-    def _signs(self, live: list[Member]) -> gains.Signs:
-        sending = [member for member in live if member.history.turns > 1]
+    def _signs(self, live: list[Member], now: float) -> gains.Signs:
+        sending = [member for member in live if member.history.turns > 1 and member.history.is_sending(now)]
         if len(sending) < 2:
             return gains.Signs()
         fastest = max(sending, key=lambda member: member.speed)

@@ -286,6 +286,7 @@ class Job:
             "steps": totals.steps,
             "samples": totals.samples,
             "best": self.scores.best.metrics,
+            "keeps_best": bool(plan.metric),
             "samples_per_second": rate,
             "seconds_left": (plan.budget - totals.batches) * plan.batch_size / rate if rate else None,
             "error": outcome and outcome.error,
