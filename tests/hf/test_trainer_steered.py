@@ -17,7 +17,8 @@ def test_its_adapter_is_pulled_its_rate_changed_and_a_machine_retired(base, tmp_
     wait_until(lambda: center.status()["job"]["steps"] > 20, "their work to reach the center")
 
     def order(module, *arguments):
-        assert (process := command(f"easgd.{module}", *arguments)).wait() == 0, process.output
+        process = command(f"easgd.{module}", *arguments)
+        assert process.wait() == 0, process.output
         return process.output
 
     order("pull", center.address, "--output", tmp_path / "early")
