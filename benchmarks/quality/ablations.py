@@ -18,6 +18,7 @@ WHOLE = "whole"
 """The rule as it is, in the same simulation."""
 
 _CHURN = ("full", "churn"), ("full-best", "churn")
+_ABSENCES = ("full-best", "churn"), ("full-best", "pauses")
 ABLATIONS = {
     "no-gain": Ablation(
         "The gain", "step_length.MAX_GAIN", 1.0, (("lora", "uneven"), ("full-best", "uneven"), ("sgd", "uneven"))
@@ -38,7 +39,7 @@ ABLATIONS = {
         "Holding a reply for the other workers' updates",
         "pacing.SLOWER_PERIOD",
         0.0,
-        (("lora", "helpers"), ("full-best", "uneven")),
+        (("full-best", "uneven"), ("full-best", "slow"), ("muon", "eight")),
     ),
     "no-leader": Ablation(
         "A leader while the weights drift far in a period",
@@ -47,8 +48,8 @@ ABLATIONS = {
         (("muon", "crawl"), ("muon", "narrow-slow"), ("full-best", "slow-helpers")),
     ),
     "no-settling": Ablation("A small share for a latecomer", "arrivals.History.trust", lambda history: 1.0, _CHURN),
-    "no-slack": Ablation("A smaller share for a worker that stood still", "arrivals.SLACK", 1e9, _CHURN),
-    "no-claim": Ablation("A smaller share for a late update", "arrivals._claim", lambda share, *_: share, _CHURN),
+    "no-slack": Ablation("A smaller share for a worker that stood still", "arrivals.SLACK", 1e9, _ABSENCES),
+    "no-claim": Ablation("A smaller share for a late update", "arrivals._claim", lambda share, *_: share, _ABSENCES),
 }
 
 

@@ -22,7 +22,7 @@ ROUND_TRIP = 1.0
 """50 ms."""
 MAX_JUDGED_ROWS = 2048
 GLANCES = 50
-"""So often a run notes the gain, whose mean is the job's own estimate of its speed-up."""
+"""So often a run notes the gain."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Scenario:
     shares_center_link: bool = False
     """The center is on the first worker's machine. Otherwise its link is unlimited."""
     kills: int = 0
+    pauses: bool = False
+    """In simulation, the workers take turns at standing still, each time for a tenth of the run."""
 
     @property
     def round_trip(self) -> float:
@@ -56,6 +58,7 @@ SCENARIOS = {
         Scenario("equal", "Four equal", EQUAL, 128),
         Scenario("helpers", "1, and four of 1/4", HELPERS, 128),
         Scenario("churn", "1, 1, 1/2, 1/4; one replaced every tenth of the run", UNEVEN, 128, kills=9),
+        Scenario("pauses", "Four equal; they pause in turn", EQUAL, 128, pauses=True),
         Scenario("narrow", NARROW, UNEVEN, 128, shares_center_link=True),
         Scenario("eight", "Eight uneven; 512 steps per copy", (1, 1, 1, 1, 0.5, 0.5, 0.25, 0.25), 512),
         Scenario("free", "Four equal; a free link", EQUAL, 0),
@@ -103,6 +106,11 @@ class Row:
         return f"{self.job}/{'equal' if self.scenario == 'free' else self.scenario}/{self.method}"
 
 
+def _simulated_seeds(job: str) -> tuple[int, ...]:
+    """Pre-training at its best rate varies far more with the seed than the other jobs do."""
+    return SEEDS if job in ("adamw", "muon") else SEEDS[:1]
+
+
 FINE_TUNES = ("full", "lora")
 TIMED = [
     *(Row(job, name) for name in ("uneven", "equal", "helpers") for job in FINE_TUNES),
@@ -112,7 +120,7 @@ TIMED = [
     *(Row(job, "uneven") for job in ("full-best", "lora-best", "adamw", "muon")),
 ]
 SIMULATED = [
-    Row(job, scenario, is_simulated=True, seeds=SEEDS[:1])
+    Row(job, scenario, is_simulated=True, seeds=_simulated_seeds(job))
     for job, scenarios in {
         "full": ("three", "sixteen", "helper", "slow", "crawl", "narrow-slow", "narrow-crawl"),
         "lora": ("three", "churn", "narrow", "slow"),
@@ -120,7 +128,7 @@ SIMULATED = [
         "constant": ("uneven",),
         "constant-high": ("equal",),
         "sgd": ("uneven",),
-        "full-best": ("helpers", "slow", "slow-helpers", "narrow-slow", "narrow-crawl"),
+        "full-best": ("equal", "pauses", "helpers", "slow", "slow-helpers", "narrow-slow", "narrow-crawl"),
         "full-high": ("equal",),
         "adamw": ("helpers", "slow"),
         "adamw-low": ("uneven",),

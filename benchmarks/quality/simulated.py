@@ -62,6 +62,8 @@ def _with_a_center(
         worker.controls.join()
         vars(route).update(vars(link))
         while True:
+            while scenario.pauses and int(10 * clock.now() / seconds) % len(team) == rank:
+                clock.sleep(duration)
             clock.sleep(duration)
             worker.train((clock.now() - duration / 2) / seconds)
 

@@ -68,7 +68,7 @@ def test_steady_updates_add_up_unless_a_momentum_is_given(workers, momentum, tim
         together(world, *(walker(steps=160, center_momentum=momentum, kind=kind) for _ in range(workers)))
         assert times[0] < travelled(world) / 160 <= times[1] + 0.01
         text = status.render(world.center.status())
-    assert ("3.00 times the fastest machine's, which is the ideal speed-up." in text) == (workers == 3)
+    assert ("3.00 times the fastest worker's, which is the ideal speed-up." in text) == (workers == 3)
     assert ("The gain is 3.0" in text) == (workers == 3 and not momentum)
 
 

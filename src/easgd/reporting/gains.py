@@ -147,7 +147,7 @@ class Gains:
 
 
 def describe(throughput: float, step_length: float | None, gain: float | None) -> str:
-    text = f"The throughput is {throughput:.2f} times the fastest machine's, which is the ideal speed-up."
+    text = f"The throughput is {throughput:.2f} times the fastest worker's, which is the ideal speed-up."
     if gain:
-        text += f" The gain is {gain:.1f}, which is a rough estimate of the real one."
-    return text + (f" The center's step is {step_length:.1f} times that of a plain average." if step_length else "")
+        text += f" The gain is {gain:.1f}, so steps are that many times as long as at your learning rate."
+    return text + (f" In all, the center's step is {step_length:.1f} times a plain average's." if step_length else "")
