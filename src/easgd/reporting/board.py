@@ -32,7 +32,7 @@ def _questions(metric: str) -> dict[str, dict[str, str]]:
         },
         "What do more machines give?": {
             "Throughput over the fastest machine's": "center/throughput_over_fastest",
-            "The gain, a rough estimate of the speed-up": "center/gain",
+            "The gain, which multiplies the learning rate": "center/gain",
             "The center's step, in plain averages": "center/step_length",
             "Part of the work": "worker/part_of_the_work",
         },
