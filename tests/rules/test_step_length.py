@@ -183,8 +183,8 @@ def test_updates_that_swing_get_no_addition_and_the_user_is_told(caplog):
     with World() as world, caplog.at_level(logging.WARNING):
         optimizer, _ = together(world, walker(swing, 240), walker(swing, 240))
         assert optimizer.stats().gain == optimizer.stats().step_length == 1 and abs(travelled(world)) <= 32
-        assert "so more machines add little" in status.render(world.center.status())
-    assert caplog.text.count("so more machines add little") == 2
+        assert "so more machines may add little" in status.render(world.center.status())
+    assert caplog.text.count("so more machines may add little") == 2
 
 
 def test_weights_that_drift_fast_get_little_addition():

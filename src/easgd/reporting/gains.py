@@ -44,7 +44,7 @@ def gain_advice(gain: float) -> str | None:
     if gain >= LOW_GAIN:
         return None
     return (
-        f"The gain is only {gain:.1f}, so more machines add little for now. The usual causes are the start of "
+        f"The gain is only {gain:.1f}, so more machines may add little for now. The usual causes are the start of "
         "pre-training, a high learning rate, machines that are far slower than the fastest one, and a long period, "
         "which a faster link or fewer trainable weights would shorten. If it lasts, compare with the fastest machine "
         "alone."
