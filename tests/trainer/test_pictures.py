@@ -38,8 +38,10 @@ def test_the_quadratic_is_drawn_and_the_dashboard_opens_on_its_layout(tmp_path, 
     )
     workers = torch.load(folder / "paths.pt", weights_only=True)["workers"]
     assert len(workers) == 2 and sum(len(path["steps"]) - 1 for path in workers if len(path["steps"])) >= 200
-    busiest = max(workers, key=lambda path: len(path["steps"]))  # with a center, the other may have come too late
-    assert workers[0]["center"][0].tolist() == [-4, 2] and busiest["center"][-1].norm() < 1.5
+    # With a center server either worker may take the first step, or the last, or none.
+    centers = [path["center"] for path in workers if len(path["steps"])]
+    assert [-4, 2] in [center[0].tolist() for center in centers]
+    assert min(center[-1].norm() for center in centers) < 1.5
     command("easgd.dashboard", folder, "--host", "127.0.0.1", "--port", port, "--load_fast", "false")
 
     def get(path):

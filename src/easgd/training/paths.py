@@ -39,6 +39,8 @@ def save_paths(worker: Worker, ranks: RankGroup, folder: Path) -> None:
         def loss(point: Tensor) -> float:
             return worker.metrics(worker.measure(point, "val", rows), len(rows))["loss"]
 
-        paths_figure([path["worker"] for path in paths], paths[0]["center"], loss).savefig(folder / "paths.png")
+        # A worker sees the center only while it trains, and any of them may have come late.
+        center = max((path["center"] for path in paths), key=len)
+        paths_figure([path["worker"] for path in paths], center, loss).savefig(folder / "paths.png")
         show_picture(Curves(folder / "tensorboard"), folder / "paths.png")
         logger.info("The paths are drawn in %s", folder / "paths.png")
