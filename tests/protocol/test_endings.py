@@ -93,8 +93,9 @@ def test_a_worker_does_not_wait_long_for_a_center_that_has_ended_its_job(world):
 
 
 def on_slow_links(world):
-    """One copy of the weights takes 40 s, which is longer than a worker may be absent."""
-    options = {"size": 40_000, "rule": "streaming", "tau": "auto", "steps": 600}
+    """One copy of the weights takes 40 s, which is longer than a worker may be absent. So does the export."""
+    job = {"export": lambda folder: (folder / "model.bin").write_bytes(bytes(160_000))}
+    options = {"size": 40_000, "rule": "streaming", "tau": "auto", "steps": 600, "job": job}
     return [world.learner(name, route=Route(4000), **options) for name in "ab"]
 
 

@@ -254,6 +254,7 @@ VALID = [
     m.Push(SENDER, 0, 0, 0.5, 0, 1.0).joined_with(m.Follow(SENDER, 0, 4, 0, "int2", None, 0.0)),
     m.Fetch(SENDER, "center", 0, "bf16", 1),
     m.Upload(SENDER, 1, "file", 0),
+    m.Upload(SENDER, 1, "file", 0, [m.Excerpt(0, 4, "bfloat16")], "digest"),
     m.Diverged(SENDER, [(1, 1, 1, 1)]),
     m.Leave(SENDER),
     m.Look(0, 2, m.Identity([("weight", [4])], "float32", constants={"c": ((1,), (1.0,), 0.0, True)})),

@@ -6,7 +6,7 @@ In an island, only the leader has a dispatcher.
 import math
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import msgspec
 from torch import Tensor
 
-from easgd.exchange.client import transfers
+from easgd.exchange.client import uploads
 from easgd.exchange.client.driver import Driver
 from easgd.leasing.cutter import Cut, Cutter
 from easgd.protocol import messages as m
@@ -124,7 +124,7 @@ class Dispatcher:
             self._follow(plan)
             self.plan = plan
 
-    def next_action(self, has_fetched: bool, wants_final_center: bool) -> Action | None:
+    def next_action(self, has_fetched: bool, wants_final_center: bool, validates: bool) -> Action | None:
         """None when the job has ended, or when no more can come until those handed out are trained."""
         leases = self.leases
         while True:
@@ -132,6 +132,9 @@ class Dispatcher:
                 reply = leases.reply
                 owed = self._owed = leases.eval_task()
                 wanted = self._wanted(wants_final_center and bool(self.summary or not self.retires))
+            if owed and owed[0].source == "candidate" and not validates:
+                self.answer({})
+                continue
             if wanted != self._fetching:
                 self._fetching = wanted
                 return StartDownload(wanted.source if wanted else None)
@@ -187,17 +190,17 @@ class Dispatcher:
         if origin := cut.first or next((batch for batch, _ in cut.completed), None):
             self.leases.note_trained(origin, cut.completed)
 
-    def upload(self, folder: Path) -> Future[Any]:
+    def upload(self, folder: Path, known: Mapping[Path, uploads.Excerpts]) -> Future[Any]:
         """The export that goes with the final evaluation."""
         assert self._owed
         eval_task, session = self._owed
         return self._client.transfers.submit(
-            partial(transfers.upload, self._client.session, eval_task.ticket, folder), session
+            partial(uploads.upload, self._client.session, eval_task.ticket, folder, known), session
         )
 
     def upload_template(self, template: bytes) -> None:
         self._client.transfers.submit(
-            partial(transfers.upload_template, self._client.session, template), self._template_session
+            partial(uploads.upload_template, self._client.session, template), self._template_session
         )
 
     def answer(self, metrics: dict[str, float]) -> None:

@@ -46,10 +46,15 @@ def find_export(folder: Path) -> Path:
     return folder
 
 
+def whole_center(layout: Layout, center: Tensor, island: Island) -> dict[str, Tensor]:
+    """A collective under FSDP2. Only the leader gets the tensors."""
+    shaped = dict(zip(layout.named, layout.shaped(center, CPU), strict=True))
+    return sharding.on_host(shaped, is_kept=island.is_leader)
+
+
 def save_center(path: Path, layout: Layout, center: Tensor, island: Island) -> None:
     """A collective under FSDP2. The leader writes the file."""
-    shaped = dict(zip(layout.named, layout.shaped(center, CPU), strict=True))
-    tensors = sharding.on_host(shaped, is_kept=island.is_leader)
+    tensors = whole_center(layout, center, island)
     if island.is_leader:
         save_file(tensors, path, metadata={"format": "pt"})
 

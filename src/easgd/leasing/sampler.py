@@ -144,6 +144,7 @@ class ElasticSampler(Sampler[list[int]]):
         hooks = Hooks(self._follow, self._rows_of, self._judge, self._export_center if self._has_pure_export else None)
         self._share = JobShare(self._controls, driver, self._plan, hooks, step_rows, batches=1)
         self._share.wants_final_center = True
+        self._share.validates = evaluate is not None
         self._share.hear_of_evaluations((resume or {}).get("evaluations_from", 0))
         if resume and "past" in resume:
             self._share.load_state_dict(dict(resume))

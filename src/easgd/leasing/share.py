@@ -8,6 +8,7 @@ import logging
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +21,8 @@ from easgd.exchange.client.exchange import Download
 from easgd.exchange.client.leases import MAX_POINTS
 from easgd.leasing.cutter import Cutter
 from easgd.leasing.dispatcher import Assignment, Dispatcher, Evaluate, MakeTemplate, StartDownload
-from easgd.leasing.exports import leave_out_frozen, template_of
+from easgd.leasing.excerpts import find_excerpts
+from easgd.leasing.exports import leave_out_frozen, template_of, whole_center
 from easgd.optim.controls import Controls
 from easgd.protocol import messages as m
 from easgd.reporting.summary import Summary
@@ -92,6 +94,8 @@ class JobShare:
         self.ends_job = False
         self.wants_final_center = False
         """Then it is fetched as soon as it is chosen, while another worker exports it."""
+        self.validates = True
+        """If not, it downloads no center to validate, and answers with no figures."""
         self.disk_patience = 0.0
         """Seconds for which it tries to write the export. A center that outlives this worker needs none."""
         self._known = _JobState()
@@ -208,7 +212,7 @@ class JobShare:
         def choose(dispatcher: Dispatcher) -> Any:
             dispatcher.leases.ends_job = any(ends)
             has_fetched = bool(self._download and self._download.future.done())
-            return None if any(stops) else dispatcher.next_action(has_fetched, self.wants_final_center)
+            return None if any(stops) else dispatcher.next_action(has_fetched, self.wants_final_center, self.validates)
 
         return self._ask("asking for data", choose)
 
@@ -279,8 +283,20 @@ class JobShare:
             except WriteError as error:
                 advice = "Free some space or set TMPDIR, and start it again; the center has the job's weights."
                 raise WriteError(f"this worker {error}. {advice}") from error
-            uploads = [self._dispatcher.upload(folder)] if self._dispatcher else []
+            uploads = self._start_upload(folder, center)
             while self._island.decide("exporting", lambda: not self._leader().is_done(uploads[0])):
                 self.beat()
             self._island.lead("exporting", lambda: uploads[0].result())
         return metrics
+
+    def _start_upload(self, folder: Path, center: Tensor) -> list[Future[Any]]:
+        """Only the leader has one."""
+        tensors = list(whole_center(self._controls.layout, center, self._island).values())
+        uploads = []
+
+        def start() -> None:
+            leader = self._leader()
+            uploads.append(leader.upload(folder, find_excerpts(folder, tensors, leader.vitals.note_alive)))
+
+        self._island.lead("exporting", start)
+        return uploads

@@ -37,6 +37,9 @@ MAX_WINDOW = 4
 MAX_REQUESTS = 16
 """The most requests, however small."""
 MAX_TEMPLATE_BYTES = 2**26
+MAX_EXCERPTS = 512
+EXCERPT_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+"""For each value, by the type that it is saved in."""
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 _SEGMENT = r"(?!\.\.?(/|\Z))[^/\\\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,255}"
 FILE_PATTERN = rf"{_SEGMENT}(/{_SEGMENT}){{0,15}}"
@@ -350,10 +353,22 @@ class Report(MemberRequest, frozen=True):
         return max(self.rows_per_step, self.ranks)
 
 
+class Excerpt(Struct, frozen=True, array_like=True):
+    """Some of the best center's values, as a file holds them."""
+
+    start: Count
+    size: ChunkSize
+    dtype: Annotated[str, Meta(pattern=rf"\A({'|'.join(EXCERPT_BYTES)})\Z")]
+
+
 class Upload(MemberRequest, frozen=True):
     ticket: Count
     name: FileName
     offset: Count
+    excerpts: Annotated[list[Excerpt], Meta(max_length=MAX_EXCERPTS)] = []
+    """They stand in for the payload, and have at most `CHUNK_VALUES` together."""
+    digest: Label | None = None
+    """Of the bytes that the excerpts stand for."""
 
 
 class UploadTemplate(MemberRequest, frozen=True):

@@ -13,8 +13,8 @@ SLOW_PERIOD = 80
 LOW_GAIN = 1.15
 SETTLED_STEPS = 150
 """Over fewer, the gain may be low in any job."""
-FIXED_COPIES = 4
-"""About so many copies of the weights cross a link one after another, to start a job and to export its model."""
+FIXED_COPIES = 2.5
+"""About so many copies of the weights cross a link one after another, to seed the center and to end the job."""
 NOTICEABLE_SECONDS = 10
 
 

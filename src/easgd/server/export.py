@@ -6,9 +6,13 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 
-from easgd.protocol.messages import Buffer, ProtocolError, Upload
+import torch
+from torch import Tensor
+
+from easgd.protocol.messages import CHUNK_VALUES, Buffer, ProtocolError, Upload
 from easgd.reporting.summary import Summary
 from easgd.util.disk import RETRY_SECONDS
+from easgd.util.memory import bytes_of, digest_all
 
 logger = logging.getLogger("easgd")
 
@@ -27,7 +31,8 @@ class Export:
         self._first_failed_at = math.inf
         self._failure: Summary | None = None
 
-    def add(self, upload: Upload, data: Buffer, max_bytes: int) -> None:
+    def add(self, upload: Upload, data: Buffer, center: Tensor, max_bytes: int) -> None:
+        data = _excerpted(upload, center) if upload.excerpts else data
         file = self._files.get(upload.name, bytearray())
         if upload.offset > len(file):
             raise ProtocolError(f"a part of {upload.name} was skipped")
@@ -64,3 +69,13 @@ class Export:
 
     def _size(self) -> int:
         return sum(map(len, self._files.values()))
+
+
+def _excerpted(upload: Upload, center: Tensor) -> bytes:
+    excerpts = upload.excerpts
+    if sum(one.size for one in excerpts) > CHUNK_VALUES or any(one.start + one.size > len(center) for one in excerpts):
+        raise ProtocolError(f"a part of {upload.name} asks for too many of the center's values")
+    parts = [center[one.start : one.start + one.size].to(getattr(torch, one.dtype)) for one in excerpts]
+    if digest_all(parts) != upload.digest:
+        raise ProtocolError(f"the weights in {upload.name} are not the center's")
+    return b"".join(map(bytes_of, parts))

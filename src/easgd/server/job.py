@@ -260,7 +260,8 @@ class Job:
 
     def upload(self, worker: str, upload: Upload, data: Buffer, max_bytes: int) -> None:
         if self._eval_task_of(worker) == EvalTask(upload.ticket, "best"):
-            self.export.add(upload, data, max_bytes)
+            assert self.scores.best.center is not None
+            self.export.add(upload, data, self.scores.best.center, max_bytes)
 
     def summary(self, status: Status, now: float) -> Summary:
         return self.scores.summary(

@@ -1,11 +1,9 @@
 """Transfers: runs of requests that move one thing, a chunk at a time."""
 
-import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -16,7 +14,6 @@ from easgd.core.wire import BITS, Wire
 from easgd.exchange.base import Update
 from easgd.exchange.client.session import Session
 from easgd.protocol import messages as m
-from easgd.util.errors import UsageError
 from easgd.util.memory import tensor_of
 
 
@@ -131,25 +128,3 @@ def exact_values(payload: m.Buffer, span: slice, dtype: torch.dtype) -> Tensor:
 
 def _store_exact(into: Target, span: slice, reply: m.Chunk, payload: m.Buffer) -> None:
     into[span] = exact_values(payload, span, into.dtype)
-
-
-def upload(session: Session, ticket: int, folder: Path) -> Iterator[Call]:
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    sent = 0
-    total = max(1, sum(path.stat().st_size for path in paths))
-    for path in paths:
-        name = path.relative_to(folder).as_posix()
-        if not re.fullmatch(m.FILE_PATTERN, name):
-            raise UsageError(f"the task exported {name!r}; a center takes no backslash or control character in a name")
-        with path.open("rb") as file:
-            for offset in range(0, max(1, path.stat().st_size), m.CHUNK_VALUES):
-                data = file.read(m.CHUNK_VALUES)
-                yield Call(m.Upload(session.sender, ticket, name, offset), data, len(data) // 4, reached=sent / total)
-                sent += len(data)
-
-
-def upload_template(session: Session, template: bytes) -> Iterator[Call]:
-    size = max(1, len(template))
-    for offset in range(0, size, m.CHUNK_VALUES):
-        data = template[offset : offset + m.CHUNK_VALUES]
-        yield Call(m.UploadTemplate(session.sender, offset, len(template)), data, len(data) // 4, reached=offset / size)
