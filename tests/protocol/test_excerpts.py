@@ -1,12 +1,13 @@
 """An export reaches the center whole, without the weights that the center has."""
 
+from collections import Counter
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from benchmarks.simulator.network import Route
 from easgd.exchange.client.session import Session
 from easgd.exchange.client.uploads import upload
 from easgd.leasing import excerpts
@@ -78,17 +79,23 @@ def test_a_center_refuses_excerpts_that_would_give_another_file(start, words):
         Export(None).add(request, b"", center, max_bytes=100)
 
 
-def test_after_its_last_exchange_a_job_moves_one_copy_and_that_goes_down(world):
-    written = {}
+def test_a_job_with_no_evaluation_ends_with_one_download_and_sends_no_weights_back(world):
+    written, fetched, uploaded = {}, Counter(), []
 
     def export(folder):
         save_file({"renamed": learner.weights.detach().bfloat16()}, folder / "model.safetensors")
         written.update(files_in(folder))
 
-    route = Route(40_000)
-    learner = world.learner("a", size=SIZE, route=route, job={"export": export})
-    world.until(lambda: world.progress == 1)
-    up, down = route.up.carried, route.down.carried
+    def count(frames, answer):
+        request, payload = m.decode_request(frames)
+        if isinstance(request, m.Fetch):
+            fetched[request.source] += request.size
+        if isinstance(request, m.Upload):
+            uploaded.append(len(payload))
+        return answer()
+
+    world.center.watch = count
+    learner = world.learner("a", size=SIZE, job={"export": export})
     learner.wait()
-    assert written.items() <= world.center.disk.export.items()
-    assert route.up.carried - up < SIZE and route.down.carried - down < 2 * 4 * SIZE
+    assert written.items() <= world.center.disk.export.items() and 0 < sum(uploaded) < 1000
+    assert (fetched["candidate"], fetched["best"]) == (0, SIZE)
