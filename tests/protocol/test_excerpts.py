@@ -6,14 +6,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors.torch import load, save_file
 
 from easgd.exchange.client.session import Session
-from easgd.exchange.client.uploads import upload
+from easgd.exchange.client.uploads import Parcel, upload
 from easgd.leasing import excerpts
 from easgd.protocol import messages as m
 from easgd.server.export import Export
-from easgd.util.memory import digest
 from support.processes import scratch_folder
 
 SIZE = 40_000
@@ -28,10 +27,10 @@ def deliver(folder, center):
     """The files that the center gets, the bytes of payload that it took, and the number of requests."""
     received = []
     export = Export(lambda files, summary: received.append(files))
-    calls = list(upload(Session("a"), 1, folder, excerpts.find_excerpts(folder, center, lambda: None)))
+    calls = list(upload(Session("a"), 1, Parcel(folder, excerpts.find_excerpts(folder, center, lambda: None))))
     for call in calls:
         request, payload = m.decode_request(m.encode(call.request, call.payload))
-        export.add(request, payload, torch.cat([tensor.flatten() for tensor in center]), max_bytes=2**30)
+        assert export.add(request, payload, torch.cat([tensor.flatten() for tensor in center]), max_bytes=2**30)
     export.publish(None, 0.0)
     return received[0], sum(len(call.payload) for call in calls), len(calls)
 
@@ -71,12 +70,23 @@ def test_many_small_tensors_take_few_requests(tmp_path):
     assert files == files_in(tmp_path) and requests == 4
 
 
-@pytest.mark.parametrize(("start", "words"), [(1, "are not the center's"), (3, "too many")])
-def test_a_center_refuses_excerpts_that_would_give_another_file(start, words):
-    center = torch.arange(4.0)
-    request = m.Upload(("a", "first", 1), 1, "file", 0, [m.Excerpt(start, 2, "float32")], digest(center[:2]))
-    with pytest.raises(m.ProtocolError, match=words):
-        Export(None).add(request, b"", center, max_bytes=100)
+def test_a_center_refuses_an_excerpt_beyond_its_values():
+    request = m.Upload(("a", "first", 1), 1, "file", 0, [m.Excerpt(3, 2, "float32")])
+    with pytest.raises(m.ProtocolError, match="too many"):
+        Export(None).add(request, b"", torch.zeros(4), max_bytes=100)
+
+
+def test_if_the_center_makes_other_bytes_of_an_excerpt_the_workers_are_sent(world, monkeypatch):
+    made = []
+
+    def differently(excerpts, center):
+        made.extend(excerpts)
+        return bytes(16)
+
+    monkeypatch.setattr("easgd.server.export._excerpted", differently)
+    weights = world.learner("a", steps=8).wait().weights
+    (saved,) = load(bytes(world.center.disk.export["model.safetensors"])).values()
+    assert made and torch.equal(saved, weights)
 
 
 def test_a_job_with_no_evaluation_ends_with_one_download_and_sends_no_weights_back(world):

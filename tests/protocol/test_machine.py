@@ -154,10 +154,10 @@ def test_another_model_or_data_set_is_refused_with_the_difference_named(change, 
 
 def test_another_protocol_version_is_named_on_both_sides():
     reply, _ = m.decode_reply(World().center.handle([b"easgd/7 {}"], 0))
-    assert "version is 4 in the center but 7 in the worker" in reply.reason
-    with pytest.raises(m.ProtocolError, match="4 in this worker but 7 in the center"):
+    assert "version is 5 in the center but 7 in the worker" in reply.reason
+    with pytest.raises(m.ProtocolError, match="5 in this worker but 7 in the center"):
         m.decode_reply([b"easgd/7 {}"])
-    for header, release in (b"easgd/3 {}", "0.1.0"), (m.encode(m.Refused(""))[0].replace(b"/4", b"/7"), __version__):
+    for header, release in (b"easgd/3 {}", "0.1.0"), (m.encode(m.Refused(""))[0].replace(b"/5", b"/7"), __version__):
         with pytest.raises(m.ProtocolError, match=f"this worker has {__version__} and the center has {release}"):
             m.decode_reply([header])
 
@@ -283,7 +283,7 @@ def test_fuzzed_messages_get_a_reply_and_cost_other_workers_nothing(data):
     for _ in range(3):
         header = bytes(m.encode(data.draw(st.sampled_from(VALID)))[0])
         if data.draw(st.booleans()):
-            header = b"easgd/4 " + json.dumps(mutated(data, json.loads(header[8:]))).encode()
+            header = header[:8] + json.dumps(mutated(data, json.loads(header[8:]))).encode()
         else:
             at = data.draw(st.integers(0, len(header)))
             header = header[:at] + data.draw(st.binary(max_size=4)) + header[at + data.draw(st.integers(0, 9)) :]
@@ -301,7 +301,7 @@ def test_fuzzed_messages_get_a_reply_and_cost_other_workers_nothing(data):
 
 def test_deep_nesting_is_only_malformed():
     with pytest.raises(m.ProtocolError, match="malformed"):
-        m.decode_request([b'easgd/4 ["Leave",["a","first",1],' + b"[" * 1_000_000])
+        m.decode_request([b'easgd/%d ["Leave",["a","first",1],' % m.VERSION + b"[" * 1_000_000])
 
 
 def test_a_snapshot_of_a_center_that_keeps_moving_is_whole_and_takes_no_copy_of_it(tmp_path, monkeypatch):

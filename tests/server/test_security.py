@@ -91,7 +91,7 @@ def test_malformed_and_oversized_messages_cost_only_their_sender(tmp_path):
         sender.linger, sender.rcvtimeo = 0, 20_000
         hang_ups = sender.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         sender.connect(f"tcp://{center.address}")
-        for frames in ([b""], [b"\x80\x04pickle"], [b"easgd/4 {"], [b"a", b"b", b"c"]):
+        for frames in ([b""], [b"\x80\x04pickle"], [b"easgd/%d {" % m.VERSION], [b"a", b"b", b"c"]):
             sender.send_multipart(frames)
             assert isinstance(m.decode_reply(sender.recv_multipart())[0], m.Refused)
         for _ in range(2000):  # and never reads the replies

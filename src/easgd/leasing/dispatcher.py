@@ -6,12 +6,11 @@ In an island, only the leader has a dispatcher.
 import math
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -190,12 +189,12 @@ class Dispatcher:
         if origin := cut.first or next((batch for batch, _ in cut.completed), None):
             self.leases.note_trained(origin, cut.completed)
 
-    def upload(self, folder: Path, known: Mapping[Path, uploads.Excerpts]) -> Future[Any]:
+    def upload(self, parcel: uploads.Parcel) -> Future[Any]:
         """The export that goes with the final evaluation."""
         assert self._owed
         eval_task, session = self._owed
         return self._client.transfers.submit(
-            partial(uploads.upload, self._client.session, eval_task.ticket, folder, known), session
+            partial(uploads.upload, self._client.session, eval_task.ticket, parcel), session
         )
 
     def upload_template(self, template: bytes) -> None:

@@ -7,8 +7,7 @@ what came with the last action. So they all take the same steps, at the same lea
 import logging
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +18,7 @@ from torch import Tensor
 from easgd.exchange.client.driver import Driver
 from easgd.exchange.client.exchange import Download
 from easgd.exchange.client.leases import MAX_POINTS
+from easgd.exchange.client.uploads import Excerpts, Parcel
 from easgd.leasing.cutter import Cutter
 from easgd.leasing.dispatcher import Assignment, Dispatcher, Evaluate, MakeTemplate, StartDownload
 from easgd.leasing.excerpts import find_excerpts
@@ -283,20 +283,21 @@ class JobShare:
             except WriteError as error:
                 advice = "Free some space or set TMPDIR, and start it again; the center has the job's weights."
                 raise WriteError(f"this worker {error}. {advice}") from error
-            uploads = self._start_upload(folder, center)
-            while self._island.decide("exporting", lambda: not self._leader().is_done(uploads[0])):
-                self.beat()
-            self._island.lead("exporting", lambda: uploads[0].result())
+            known = self._find_excerpts(folder, center)
+            if not self._upload(Parcel(folder, known)):
+                self._upload(Parcel(folder, known={}))
         return metrics
 
-    def _start_upload(self, folder: Path, center: Tensor) -> list[Future[Any]]:
-        """Only the leader has one."""
+    def _find_excerpts(self, folder: Path, center: Tensor) -> Mapping[Path, Excerpts]:
+        """A collective, which gives the leader the result."""
         tensors = list(whole_center(self._controls.layout, center, self._island).values())
-        uploads = []
+        found = self._island.lead("exporting", lambda: find_excerpts(folder, tensors, self._leader().vitals.note_alive))
+        return found or {}
 
-        def start() -> None:
-            leader = self._leader()
-            uploads.append(leader.upload(folder, find_excerpts(folder, tensors, leader.vitals.note_alive)))
-
-        self._island.lead("exporting", start)
-        return uploads
+    def _upload(self, parcel: Parcel) -> bool:
+        """A collective. Returns whether the leader's files have arrived as they are."""
+        uploads = [self._dispatcher.upload(parcel)] if self._dispatcher else []
+        while self._island.decide("exporting", lambda: not self._leader().is_done(uploads[0])):
+            self.beat()
+        self._island.lead("exporting", lambda: uploads[0].result())
+        return self._island.decide("exporting", lambda: parcel.is_intact)

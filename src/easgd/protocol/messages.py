@@ -21,7 +21,7 @@ from easgd import __version__
 from easgd.core.fingerprint import Fingerprint
 from easgd.core.wire import Wire
 
-VERSION = 4
+VERSION = 5
 _EARLIER_RELEASES = dict.fromkeys((1, 2, 3), "0.1.0")
 """By protocol version, for those whose messages do not name their release."""
 CHUNK_VALUES = 2**19
@@ -389,6 +389,11 @@ class Ok(Reply, frozen=True):
     pass
 
 
+class Uploaded(Reply, frozen=True):
+    is_intact: bool
+    """If not, the excerpts gave other bytes than the worker's, and it must send those. Processors may cast unalike."""
+
+
 class Refused(Reply, frozen=True):
     reason: str
     signature: Signature = Signature()
@@ -506,7 +511,7 @@ PullRequest = PullStart | PullPart | PullAlive | PullEnd
 _OfAMember = Seed | Fetch | Follow | Push | Diverged | Report | Upload | UploadTemplate | Leave
 AnyRequest = Hello | StatusRequest | Look | Order | PullRequest | _OfAMember
 _ToTheOwner = Status | Rejected | Pending | Done | Offer
-AnyReply = Ok | Refused | Busy | Rejoin | Reorder | Welcome | Chunk | ReportReply | _ToTheOwner
+AnyReply = Ok | Uploaded | Refused | Busy | Rejoin | Reorder | Welcome | Chunk | ReportReply | _ToTheOwner
 T = TypeVar("T")
 
 _encoder = msgspec.json.Encoder()

@@ -248,8 +248,7 @@ class Center:
         if isinstance(request, m.Push):
             return self._push(member, request, payload, now)
         if isinstance(request, m.Upload) and self.job:
-            self.job.upload(member.name, request, payload, max_bytes=8 * self.limits.max_parameters)
-            return m.Ok()
+            return m.Uploaded(self.job.upload(member.name, request, payload, max_bytes=8 * self.limits.max_parameters))
         if isinstance(request, m.UploadTemplate) and self.job:
             self.job.edits += self.job.template.add(member, request, payload)
             return m.Ok()

@@ -9,10 +9,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from easgd.protocol.messages import CHUNK_VALUES, Buffer, ProtocolError, Upload
+from easgd.protocol.messages import CHUNK_VALUES, Buffer, Excerpt, ProtocolError, Upload
 from easgd.reporting.summary import Summary
 from easgd.util.disk import RETRY_SECONDS
-from easgd.util.memory import bytes_of, digest_all
+from easgd.util.memory import bytes_of, digest, tensor_of
 
 logger = logging.getLogger("easgd")
 
@@ -31,8 +31,9 @@ class Export:
         self._first_failed_at = math.inf
         self._failure: Summary | None = None
 
-    def add(self, upload: Upload, data: Buffer, center: Tensor, max_bytes: int) -> None:
-        data = _excerpted(upload, center) if upload.excerpts else data
+    def add(self, upload: Upload, data: Buffer, center: Tensor, max_bytes: int) -> bool:
+        """Returns whether that part of the file is now as the worker has it."""
+        data = _excerpted(upload.excerpts, center) if upload.excerpts else data
         file = self._files.get(upload.name, bytearray())
         if upload.offset > len(file):
             raise ProtocolError(f"a part of {upload.name} was skipped")
@@ -41,6 +42,7 @@ class Export:
             raise ProtocolError(f"an export is at most {MAX_FILES} files and {max_bytes:,} bytes")
         file[upload.offset : upload.offset + len(data)] = data
         self._files[upload.name] = file
+        return not upload.excerpts or digest(tensor_of(data)) == upload.digest
 
     def publish(self, summary: Summary, now: float) -> None:
         self._summary = summary
@@ -71,11 +73,8 @@ class Export:
         return sum(map(len, self._files.values()))
 
 
-def _excerpted(upload: Upload, center: Tensor) -> bytes:
-    excerpts = upload.excerpts
+def _excerpted(excerpts: list[Excerpt], center: Tensor) -> bytes:
     if sum(one.size for one in excerpts) > CHUNK_VALUES or any(one.start + one.size > len(center) for one in excerpts):
-        raise ProtocolError(f"a part of {upload.name} asks for too many of the center's values")
+        raise ProtocolError("an upload asks for too many of the center's values")
     parts = [center[one.start : one.start + one.size].to(getattr(torch, one.dtype)) for one in excerpts]
-    if digest_all(parts) != upload.digest:
-        raise ProtocolError(f"the weights in {upload.name} are not the center's")
     return b"".join(map(bytes_of, parts))

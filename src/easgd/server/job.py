@@ -258,10 +258,12 @@ class Job:
                 self._eval_task = worker, EvalTask(next(self._tickets), "candidate", totals.batches)
         return self._eval_task_of(worker)
 
-    def upload(self, worker: str, upload: Upload, data: Buffer, max_bytes: int) -> None:
-        if self._eval_task_of(worker) == EvalTask(upload.ticket, "best"):
-            assert self.scores.best.center is not None
-            self.export.add(upload, data, self.scores.best.center, max_bytes)
+    def upload(self, worker: str, upload: Upload, data: Buffer, max_bytes: int) -> bool:
+        """Returns False if the worker must send that part again, as plain bytes."""
+        if self._eval_task_of(worker) != EvalTask(upload.ticket, "best"):
+            return True
+        assert self.scores.best.center is not None
+        return self.export.add(upload, data, self.scores.best.center, max_bytes)
 
     def summary(self, status: Status, now: float) -> Summary:
         return self.scores.summary(

@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from easgd.exchange.client.session import Session
@@ -15,21 +16,34 @@ Excerpts = Mapping[int, m.Excerpt]
 """What the center already has of a file, by offset."""
 
 
-def upload(session: Session, ticket: int, folder: Path, known: Mapping[Path, Excerpts]) -> Iterator[Call]:
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+@dataclass
+class Parcel:
+    """An export on its way."""
+
+    folder: Path
+    known: Mapping[Path, Excerpts]
+    is_intact: bool = True
+    """Whether the center's copy is the same so far."""
+
+    def note_reply(self, reply: m.Uploaded, _: m.Buffer) -> None:
+        self.is_intact &= reply.is_intact
+
+
+def upload(session: Session, ticket: int, parcel: Parcel) -> Iterator[Call]:
+    paths = sorted(path for path in parcel.folder.rglob("*") if path.is_file())
     sent = 0
     total = max(1, sum(path.stat().st_size for path in paths))
     for path in paths:
-        name = path.relative_to(folder).as_posix()
+        name = path.relative_to(parcel.folder).as_posix()
         if not re.fullmatch(m.FILE_PATTERN, name):
             raise UsageError(f"the task exported {name!r}; a center takes no backslash or control character in a name")
         with path.open("rb") as file:
-            for offset, size, excerpts in _parts(path.stat().st_size, known.get(path, {})):
+            for offset, size, excerpts in _parts(path.stat().st_size, parcel.known.get(path, {})):
                 data = file.read(size)
                 proof = digest(tensor_of(data)) if excerpts else None
                 payload = b"" if excerpts else data
                 request = m.Upload(session.sender, ticket, name, offset, excerpts, proof)
-                yield Call(request, payload, len(payload) // 4, reached=sent / total)
+                yield Call(request, payload, len(payload) // 4, m.Uploaded, parcel.note_reply, reached=sent / total)
                 sent += size
 
 
