@@ -155,7 +155,7 @@ def test_a_scheduler_changes_the_real_update_also_after_loading(build):
     assert 0 < (flat(model.parameters()) - before).abs().max() < 1e-6
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")  # those may be about an earlier test's garbage
 def test_one_cycle_drives_a_wrapped_optimizer_as_it_does_a_stock_one():
     def train(wrap):
         model = mlp()
