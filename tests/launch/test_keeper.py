@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import gc
 import sys
 
 from easgd.launch import session as sessions
@@ -24,6 +25,17 @@ def test_exit_codes_tell_a_failure_from_a_kill_and_from_a_lost_connection():
     assert outcome(Request([Command(["sh", "-c", "kill -9 $$"]), Command(["sleep", "600"])]))[0] == 137
     code, (line,) = outcome(Request([Command(["/no/such/python"])]))
     assert code == 127 and "/no/such/python" in line
+
+
+def test_a_keeper_that_ends_while_it_is_written_to_leaves_no_traceback(caplog):
+    async def run():
+        larger_than_a_pipe = Request([], token="x" * 2**20)
+        async with kept(["sh", "-c", "read line; exit 3"], larger_than_a_pipe, print) as session:
+            return await session.wait()
+
+    assert asyncio.run(run()) == 3
+    gc.collect()
+    assert "BrokenPipeError" not in caplog.text
 
 
 def test_it_ends_its_commands_when_the_heartbeats_stop(monkeypatch):

@@ -139,6 +139,10 @@ async def kept(keeper: Sequence[str], request: Request, on_line: Callable[[str],
             if process.returncode is None:
                 with suppress(ProcessLookupError):
                     process.terminate()
+            # A keeper may end between two heartbeats. Python 3.11.2 prints the broken pipe, unless it is awaited.
+            if process.stdin and process.stdin.is_closing():
+                with suppress(BrokenPipeError):
+                    await process.stdin.wait_closed()
 
 
 async def _repeat(session: Session, line: str) -> None:
